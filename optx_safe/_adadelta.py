@@ -16,6 +16,7 @@ from optx_safe._kernels import leaf_kernel
 from optx_safe._states import AdadeltaState, ScaleByAdadeltaState
 from optx_safe._step import Leaves, Step, check_scalars, check_state_type, check_step
 from optx_safe._trees import Tree, flatten
+from optx_safe._turns import Turns
 from optx_safe._weight_decay import decayed_weights, rate_unless_undecayed
 
 
@@ -137,6 +138,7 @@ class _Coefficients(NamedTuple):
     eps: Scalar
     scale: Scalar
     decay: Scalar
+    waiting: jax.Array | None = None
 
 
 def _coefficients(step: Step, rho: Any, eps: Any, scale: Scalar, decay: Scalar) -> _Coefficients:
@@ -152,9 +154,12 @@ def _advance(
     e_g = step.state_leaves("e_g", state.e_g, wide)
     e_x = step.state_leaves("e_x", state.e_x, wide)
     updates: Leaves = [None] * len(step.grads)
+    turns = Turns()
     for i, grad in enumerate(step.grads):
         if grad is not None:
-            updates[i], e_g[i], e_x[i] = _leaf(coefficients, e_g[i], e_x[i], grad, decayed[i])
+            scalars = coefficients._replace(waiting=turns.wait(grad))
+            updates[i], e_g[i], e_x[i] = _leaf(scalars, e_g[i], e_x[i], grad, decayed[i])
+            turns.done(e_x[i])
     return step.updates(updates), state._replace(e_g=step.tree(e_g), e_x=step.tree(e_x))
 
 
@@ -175,7 +180,8 @@ def _leaf(
     first, second, g = (lax.clamp(-bound, x, bound) for x in (first, second, third))
     eps = jnp.maximum(c.eps, limits.tiny)
 
-    e_g = c.rho * e_g + (c.rest * first) * first
+    rest = c.rest if c.waiting is None else jnp.where(c.waiting, 0, c.rest)
+    e_g = c.rho * e_g + (rest * first) * first
     e_x = c.rho * e_x + (e_x + eps) * (c.rest * (second * second) / (e_g + eps))
 
     # (old e_x + eps) / (e_g + eps), rewritten in the new e_x. Every term is positive.

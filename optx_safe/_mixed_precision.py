@@ -28,11 +28,11 @@ from optx_safe._inner import Inner, trainable
 from optx_safe._states import MixedPrecisionState
 from optx_safe._step import Leaves, Step, cast_leaves, check_state_type, check_step
 from optx_safe._trees import Tree, flatten
+from optx_safe._turns import Turns
 
 _WHO = "mixed_precision"
 _ROUNDINGS = ("compensated", "stochastic", "nearest")
 _RESIDUAL_DTYPES = ("float32", "bfloat16", "float16")
-_SHARES_TEMPORARY = 2**16  # Weights in a leaf; a smaller one is not worth the wait.
 _KEY_IMPL = "threefry2x32"  # Fixed, so that a saved key means the same everywhere.
 
 
@@ -148,13 +148,11 @@ def _half_weights(step: Step) -> list[tuple[int, jax.Array]]:
 
 def _compensate(step: Step, steps: Leaves, residuals: Leaves) -> None:
     """Rounds `steps` and renews `residuals`, in the lists given."""
-    last = None
+    turns = Turns()
     for i, weight in _half_weights(step):
-        # Waiting reads one element of another leaf, which on a mesh would be communication.
-        in_turn = weight.size >= _SHARES_TEMPORARY and _devices.mesh_of(weight).empty
-        after = last if in_turn else None
-        steps[i], residuals[i] = _rounding.compensated(steps[i], weight, residuals[i], after)
-        last = residuals[i] if in_turn else last
+        waiting = turns.wait(weight)
+        steps[i], residuals[i] = _rounding.compensated(steps[i], weight, residuals[i], waiting)
+        turns.done(residuals[i])
 
 
 def _check_key(key: Any) -> None:

@@ -91,7 +91,7 @@ def _rounds_back(weight: jax.Array, residual: jax.Array, dtype: Dtype) -> jax.Ar
 
 @jax.custom_jvp
 def _compensated(
-    update: jax.Array, param: jax.Array, residual: jax.Array, never: jax.Array
+    update: jax.Array, param: jax.Array, residual: jax.Array, waiting: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     # The CPU makes four passes: `wanted` (in the residual's buffer), `step_bits` (the only
     # temporary), the residual, the weight. XLA keeps a value between passes only if it ends in a
@@ -106,7 +106,8 @@ def _compensated(
 
     minus_zero = _bits(jnp.array(-0.0, dtype))
     step = jnp.where(jnp.isfinite(weight), _nearest_step(weight, wanted, dtype), wanted)
-    step_bits = jnp.where(_flag_of(wanted) | never, minus_zero, _bits(step.astype(dtype)))
+    idle = _flag_of(wanted) if waiting is None else _flag_of(wanted) | waiting
+    step_bits = jnp.where(idle, minus_zero, _bits(step.astype(dtype)))
 
     step_back = (step_bits ^ minus_zero).view(dtype).astype(FLOAT32)
     landed = rounded(weight - step_back, dtype)
@@ -123,20 +124,9 @@ def _compensated_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
     return (step, residual), (tangents[0].astype(step.dtype), jnp.zeros_like(residual))
 
 
-@jax.jit
-def compensated(
-    update: jax.Array, param: jax.Array, residual: jax.Array, after: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The update to emit, and what it leaves over for later steps.
-
-    The CPU waits for the residual `after` of another leaf, so that the two share one temporary.
-    """
-    never = jnp.asarray(False)
-    if after is not None:
-        never = lax.platform_dependent(
-            after, cpu=lambda x: jnp.isnan(x[(0,) * x.ndim]), default=lambda _: jnp.asarray(False)
-        )
-    return _compensated(update, param, residual, never)
+# Takes an update, its weight, the residual and a flag from `Turns.wait`. Returns the update to
+# emit, and what that leaves over for later steps.
+compensated = jax.jit(_compensated)
 
 
 def _mix(x: jax.Array) -> jax.Array:

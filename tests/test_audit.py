@@ -1,0 +1,121 @@
+import dataclasses
+import json
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optx_safe as ox
+
+HALF = {"w": jnp.ones(4, jnp.bfloat16)}
+WIDE = {"w": jnp.ones(4)}
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def test_a_seven_billion_weight_model_from_shapes():
+    matrix = jax.ShapeDtypeStruct((2048, 3500), jnp.bfloat16)
+    params = {f"layer_{i}": {"up": matrix, "down": matrix} for i in range(500)}
+    report = ox.audit(ox.mixed_precision(optax.adam(1e-3)), params)
+    weights = 1000 * 2048 * 3500
+    assert (report.weights, report.param_bytes) == (weights, 2 * weights)
+    assert (report.state_bytes, report.findings) == (12 * weights + 4, ())
+    assert str(report).splitlines()[1:] == [
+        "7,168,000,000 weights in 14.3 GB; state 86 GB, 12.00 B/weight",
+        "",
+        "leaves        count        weights  parameter  gradient  update    state        B/weight",
+        "layer_*/down    500  3,584,000,000  bfloat16   bfloat16  bfloat16  3 x float32     12.00",
+        "layer_*/up      500  3,584,000,000  bfloat16   bfloat16  bfloat16  3 x float32     12.00",
+        "",
+        "No findings.",
+    ]
+
+
+def test_unlike_names_stay_short_too():
+    params = {"".join(chr(97 + int(d)) for d in str(i)): HALF["w"] for i in range(1000)}
+    report = ox.audit(optax.sgd(0.1, 0.9), params)
+    assert len(report.leaves) == 1000 and len(str(report).splitlines()) < 25
+
+
+STOCHASTIC = ox.mixed_precision(ox.sgd(1.0), rounding="stochastic")
+
+
+@pytest.mark.parametrize(
+    ("tx", "params", "grads", "expected"),
+    [
+        (optax.adam(0.1), WIDE, WIDE, []),
+        (optax.adam(0.1), {}, None, []),
+        (optax.adam(0.1), WIDE | {"n": 1, "f": jnp.tanh, "k": jax.random.key(0)}, None, []),
+        (ox.sgd(0.1), WIDE, {"w": None}, []),
+        (STOCHASTIC, HALF, HALF, []),
+        (ox.mixed_precision(ox.sgd(0.1), residual_dtype="bfloat16"), HALF, None, []),
+        (ox.mixed_precision(ox.sgd(0.1), grad_dtype="float32"), HALF, WIDE, []),
+        (optax.lookahead(optax.sgd(0.1), 2, 0.5), optax.LookaheadParams(WIDE, WIDE), WIDE, []),
+        (ox.adadelta(), HALF, None, ["half-precision-weights"]),
+        (
+            ox.mixed_precision(optax.adam(1), rounding="nearest"),
+            HALF,
+            None,
+            ["half-precision-weights"],
+        ),
+        (ox.sgd(0.1, 0.9, accumulator_dtype="bfloat16"), WIDE, None, ["half-precision-state"]),
+        (optax.chain(STOCHASTIC, optax.scale(0.1)), HALF, None, ["rounding-not-last"]),
+        (optax.sgd(0.1), WIDE, HALF, ["gradient-mismatch", "update-mismatch"]),
+        (optax.sgd(0.1), WIDE, {"v": 1.0}, ["gradient-mismatch"]),
+        (ox.sgd(0.1), WIDE, HALF, ["gradient-mismatch", "raises"]),
+        (ox.loss_scaling(ox.sgd(0.1)), jnp.float16(1), None, ["raises", "half-precision-weights"]),
+        (optax.polyak_sgd(), WIDE, None, ["raises"]),
+        (optax.sgd(1e-9), WIDE, WIDE, ["lost-updates"]),
+    ],
+)
+def test_findings(tx, params, grads, expected):
+    report = ox.audit(tx, params, grads)
+    assert kinds(report) == expected
+    assert all(finding.remedy in str(report) for finding in report.findings)
+    assert json.loads(json.dumps(dataclasses.asdict(report)))["weights"] == report.weights
+
+
+def test_drift_names_the_leaf():
+    drift = ox.audit(optax.trace(0.9), HALF, WIDE).findings[1]
+    assert (drift.kind, drift.leaves) == ("state-drift", (("trace/w", "float32, was bfloat16"),))
+
+
+def test_only_uncovered_groups_lose_updates():
+    groups = {"a": ox.mixed_precision(ox.sgd(0.1)), "b": ox.sgd(0.1)}
+    report = ox.audit(optax.partition(groups, {"a": "a", "b": "b"}), {"a": HALF, "b": HALF})
+    assert [finding.leaves for finding in report.findings] == [(("b/w", "bfloat16"),)]
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: ox.accumulate(tx, 4)])
+def test_share_of_lost_updates(wrap):
+    # Below 1, bfloat16 has steps of 2**-8. The zero is no update at all.
+    grads = {"w": jnp.array([1.0, 2.0**-10, 2.0**-12, 0.0], jnp.bfloat16)}
+    assert ox.audit(wrap(ox.sgd(1.0)), HALF, grads).leaves[0].lost_updates == 2 / 3
+    assert ox.audit(ox.mixed_precision(wrap(ox.sgd(1.0))), HALF, grads).leaves[0].lost_updates == 0
+
+
+def test_an_update_that_underflows_is_lost():
+    report = ox.audit(optax.sgd(1e-6), jnp.zeros(2, "float16"), jnp.array([1e-3, 1], "float16"))
+    assert report.leaves[0].lost_updates == 0.5
+
+
+def test_nonfinite_and_underflowed_gradients():
+    grads = {"a": [np.inf, np.nan, 1e-6, 0.0], "b": [0.0] * 4, "c": [0.0, 0.0, 0.0, 1.0]}
+    grads = {name: jnp.array(values, jnp.float16) for name, values in grads.items()}
+    report = ox.audit(ox.mixed_precision(ox.sgd(1.0)), optax.tree.ones_like(grads), grads)
+    shares = [(leaf.nonfinite_grads, leaf.underflowed_grads) for leaf in report.leaves]
+    assert shares == [(0.5, 0.25), (0, 1), (0, 0)]
+    assert kinds(report) == ["nonfinite-gradients", "underflowed-gradients"]
+
+
+def test_names_stay_text_in_html():
+    name = '<script>alert("x")</script>&'
+    report = ox.audit(ox.guard(ox.sgd(1.0), name=name), {name: HALF["w"]}, {name: WIDE["w"]})
+    page = ElementTree.fromstring(report._repr_html_())
+    assert not page.findall(".//script")
+    assert page.find(".//td").text == name

@@ -1,0 +1,237 @@
+"""Four CPU devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optx_safe as ox
+from tests.helpers import (
+    TRANSFORMATIONS,
+    assert_close,
+    assert_same_bits,
+    make_step,
+    random_like,
+    train,
+)
+
+mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+SHARDED = TRANSFORMATIONS | {"around-optax": ox.mixed_precision(ox.accumulate(optax.adam(0.1), 2))}
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+
+
+def collectives(compiled):
+    """Returns `(operation, result type, runs on every step)` for each one."""
+    return [
+        (match[1], line.split(" = ")[1].split(match[0])[0], block.startswith("ENTRY"))
+        for block in compiled.as_text().split("\n\n")
+        for line in block.splitlines()
+        if (match := re.search(COLLECTIVE, line))
+    ]
+
+
+def is_scalar(result_type):
+    return re.fullmatch(r"\(?(\w+\[\](, )?)+\)?", result_type)
+
+
+@mesh_kinds
+@pytest.mark.parametrize("name", SHARDED)
+def test_state_follows_its_parameters_and_nothing_is_gathered(name, kind, variant):
+    tx, mesh = SHARDED[name], jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2)
+    plain = random_like({"a": jnp.ones((8, 4), jnp.bfloat16), "b": jnp.ones((4, 6))}, 0)
+    shardings = {"a": NamedSharding(mesh, P("x", "y")), "b": NamedSharding(mesh, P(None, "y"))}
+    grads = [random_like(plain, seed) for seed in range(1, 4)]
+    params = jax.device_put(plain, shardings)
+
+    def assert_placed(state):
+        def check(leaf, sharding):
+            assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+
+        for leaf in jax.tree.leaves(state):
+            by_shape = {(8, 4): shardings["a"], (4, 6): shardings["b"]}
+            check(leaf, by_shape.get(leaf.shape, NamedSharding(mesh, P())))
+
+    state = variant(tx.init)(params)
+    if name != "sgd":  # Its state is one counter, which a jitted `init` leaves uncommitted.
+        assert_placed(state)
+    step = jax.jit(make_step(tx)).lower(params, state, params).compile()
+    for grad in grads:
+        params, state = step(params, state, jax.device_put(grad, shardings))
+    assert_placed(state)
+    assert_close((params, state), train(tx, plain, grads), atol=1e-6)
+    # Only the verdict on inf and NaN may cross devices.
+    assert all(op == "all-reduce" and is_scalar(result) for op, result, _ in collectives(step))
+    assert not collectives(step) or name in ("skip_nonfinite", "stack")
+
+
+def loss(w, x, mask):
+    return jnp.sum(mask * jnp.tanh(x @ w) ** 2) / jnp.maximum(mask.sum(), 1)
+
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(6, 16, 5)).astype(np.float32)
+MASKS = (RNG.random((6, 16)) < 0.6).astype(np.float32)
+MASKS[0, :4] = 0
+W = np.full(5, 0.3, np.float32)
+
+
+def big_batch_result():
+    w, tx = jnp.asarray(W), optax.sgd(0.5, 0.9)
+    state = tx.init(w)
+    for x, mask in zip(X.reshape(2, -1, 5), MASKS.reshape(2, -1), strict=True):
+        w, state = make_step(tx)(w, state, jax.grad(loss)(w, x, mask))
+    return w
+
+
+def data_parallel(tx, state, local_step, **options):
+    specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
+    return jax.jit(
+        jax.shard_map(
+            local_step,
+            in_specs=(P(), specs, P("data"), P("data")),
+            out_specs=(P(), specs),
+            **options,
+        )
+    )
+
+
+@mesh_kinds
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_communicates_once_a_window(kind, check_vma, variant):
+    tx = ox.accumulate(ox.sgd(0.5, 0.9), 3, axis_name="data")
+
+    def local_step(w, state, x, mask):
+        grads = jax.grad(loss)(jax.lax.pcast(w, "data", to="varying"), x, mask)
+        return make_step(tx)(w, state, grads, weight=mask.sum())
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        w = jax.device_put(W, P())
+        state = variant(tx.init)(w)
+        step = data_parallel(tx, state, local_step, check_vma=check_vma)
+        for batch in zip(X, MASKS, strict=True):
+            batch = jax.device_put(batch, P("data"))
+            w, state = step(w, state, *batch)
+            # As a checkpoint would: nothing may hide in a replica that claims to be a copy.
+            state = jax.tree.map(lambda x: jax.device_put(np.asarray(x), x.sharding), state)
+        ox.check_state(tx, state, w)
+        found = collectives(step.lower(w, state, *batch).compile())
+    assert_close(w, big_batch_result())
+    assert [(op, always) for op, _, always in found] == [("all-reduce", False)]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: tx,
+        ox.skip_nonfinite,
+        lambda tx: ox.mixed_precision(ox.loss_scaling(tx, init_scale=1.0)),
+    ],
+)
+@pytest.mark.parametrize("axis_name", ["data", None])
+def test_unreduced_gradients_under_jit(wrap, axis_name):
+    tx = wrap(ox.accumulate(ox.sgd(0.5, 0.9), 3, axis_name=axis_name))
+
+    @jax.jit
+    def step(w, state, x, mask, count):
+        def mean_loss(w):
+            return jnp.sum(mask * jnp.tanh(x @ w) ** 2) / count
+
+        grads = jax.grad(mean_loss)(jax.reshard(w, P(reduced={"data"})))
+        return make_step(tx)(w, state, grads, weight=count)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        w = jax.device_put(W, P())
+        state = tx.init(w)
+        for x, mask in zip(X, MASKS, strict=True):
+            batch = (*jax.device_put((x, mask), P("data")), mask.sum())
+            w, state = step(w, state, *batch)
+        found = collectives(step.lower(w, state, *batch).compile())
+    assert_close(w, big_batch_result())
+    large = [always for _, result, always in found if not is_scalar(result)]
+    assert len(large) == 1 and (axis_name is None or large == [False])
+
+
+def test_multisteps_communicates_on_every_step():
+    tx = optax.MultiSteps(optax.sgd(0.5), 3)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        step = jax.jit(lambda w, s, x: make_step(tx)(w, s, jax.grad(loss)(w, x, MASKS[0])))
+        found = collectives(step.lower(W, tx.init(W), jax.device_put(X[0], P("data"))).compile())
+    assert [always for _, _, always in found] == [True]
+
+
+STACK = ox.mixed_precision(
+    ox.loss_scaling(ox.accumulate(ox.sgd(0.01), 2, axis_name="data"), init_scale=2.0),
+    rounding="stochastic",
+)
+ALONE = ox.mixed_precision(
+    ox.loss_scaling(ox.accumulate(ox.sgd(0.01), 2), init_scale=2.0), rounding="stochastic"
+)
+ONES = np.ones(64, jnp.bfloat16)
+LOCAL_GRADS = RNG.integers(-4, 5, (5, 4, 64)).astype(jnp.bfloat16)
+LOCAL_GRADS[1, 2, 7] = np.nan
+
+
+@pytest.mark.parametrize("how", ["shard_map", "unchecked", "pmap", "vmap"])
+def test_replicas_agree_when_one_overflows(how):
+    expected, state_alone = train(ALONE, ONES, LOCAL_GRADS.mean(1))
+    if how in ("pmap", "vmap"):
+        w = np.stack([ONES] * 4)
+        state = getattr(jax, how)(STACK.init, axis_name="data")(w)
+        step = getattr(jax, how)(make_step(STACK), axis_name="data")
+        for grads in LOCAL_GRADS:
+            w, state = step(w, state, grads)
+        copies, scales = np.asarray(w), np.asarray(state.inner_state.scale)
+    else:
+        with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+            w, state = ONES, STACK.init(jax.device_put(ONES, P()))
+            step = data_parallel(
+                STACK,
+                state,
+                lambda w, s, g, _: make_step(STACK)(w, s, g[0]),
+                check_vma=how == "shard_map",
+            )
+            for grads in LOCAL_GRADS:
+                w, state = step(w, state, grads, grads)
+        copies = [shard.data for shard in w.addressable_shards]
+        scales = [shard.data for shard in state.inner_state.scale.addressable_shards]
+    assert_same_bits(list(copies), [expected] * 4)
+    assert [float(scale) for scale in scales] == [state_alone.inner_state.scale] * 4 == [1.0] * 4
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_shards_of_one_parameter_inside_shard_map(name):
+    tx, plain = TRANSFORMATIONS[name], jnp.linspace(-1, 1, 8)
+    grads = [random_like(plain, seed) for seed in range(4)]
+    if name in ("skip_nonfinite", "stack"):
+        grads[1] = grads[1].at[0].set(jnp.nan)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+        params = jax.device_put(plain, P("x"))
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, tx.init(params))
+
+        def sharded(step):
+            specs_in = (P("x"), specs, P("x"))
+            return jax.jit(jax.shard_map(step, in_specs=specs_in, out_specs=specs_in[:2]))
+
+        found = train(tx, params, grads, sharded)
+    assert_close(found, train(tx, plain, grads))
+
+
+def test_a_stale_replica_keeps_in_step():
+    tx = ox.accumulate(ox.sgd(1.0), 1, axis_name="data")
+    state = jax.vmap(tx.init, axis_name="data")(jnp.zeros(2))
+    step = jax.vmap(lambda g, s, t: tx.update(g, s, local_step=t), axis_name="data")
+    for _ in range(2):
+        updates, state = step(jnp.array([1.0, 3.0]), state, jnp.array([0, 1]))
+    assert (updates.tolist(), state.dropped.tolist()) == ([-3, -3], [[1], [0]])
+
+
+def test_a_misspelt_axis():
+    tx = ox.accumulate(ox.sgd(1.0), 2, axis_name="dta")
+    mesh = jax.make_mesh((4,), ("data",))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"is 'dta', but .* are 'data'"):
+        tx.init(jnp.ones(2))

@@ -1,0 +1,66 @@
+"""Compiled temporaries on the CPU. Speed depends on them, and small edits lose it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optx_safe as ox
+from tests.helpers import make_step
+
+SHAPES = [(512, 512), (512, 512), (256, 1024), (1024, 256), (512,)]
+
+
+def temporaries(tx, dtype=jnp.float32, shapes=SHAPES, **extra):
+    """In bytes per weight, for update and apply with donation."""
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    step = jax.jit(make_step(tx), donate_argnums=(0, 1))
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params, **extra).compile()
+    return round(compiled.memory_analysis().temp_size_in_bytes / sum(map(math.prod, shapes)), 2)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.adadelta(),
+        ox.adadelta(optax.cosine_decay_schedule(1.0, 100), weight_decay=0.1),
+        optax.inject_hyperparams(ox.adadelta)(),
+        optax.chain(ox.scale_by_adadelta(), optax.scale(-1.0)),
+        ox.sgd(0.1, 0.9),
+        ox.sgd(0.1, 0.9, nesterov=True, weight_decay=0.1),
+        ox.sgd(0.1, 0.9, dampening=0.1, weight_decay=0.1),
+        ox.accumulate(ox.adadelta(), 8),
+        ox.accumulate(ox.sgd(0.1, 0.9), 8),
+        ox.accumulate(optax.adam(0.1), 8),
+        ox.mixed_precision(ox.adadelta()),
+    ],
+)
+def test_no_temporaries(tx):
+    assert temporaries(tx) == 0
+
+
+def test_the_measure_sees_those_of_optax():
+    assert temporaries(optax.adadelta(1.0)) >= 4
+
+
+def test_traced_weight_and_flush_cost_no_memory():
+    assert temporaries(ox.accumulate(ox.adadelta(), 8), weight=2.0, flush=False) == 0
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_compensation_needs_two_bytes_for_one_leaf_at_a_time(dtype):
+    tx = ox.mixed_precision(ox.adadelta())
+    assert temporaries(tx, dtype, SHAPES[:1]) <= 2
+    assert temporaries(tx, dtype) <= 2 / 4
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+def test_other_roundings_need_none(rounding):
+    assert temporaries(ox.mixed_precision(ox.adadelta(), rounding=rounding), jnp.bfloat16) == 0
+
+
+def test_skipping_needs_no_more_than_optax():
+    theirs = temporaries(optax.apply_if_finite(optax.adadelta(1.0), 5))
+    assert temporaries(ox.skip_nonfinite(ox.adadelta())) <= theirs
