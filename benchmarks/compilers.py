@@ -1,0 +1,143 @@
+"""Compiles each step for an H100 and a TPU v5e, which need not be present, and reads the code.
+
+It fails if a step misses what the manual promises. Nothing runs on either device.
+"""
+
+import argparse
+import os
+import re
+from typing import Any, NamedTuple
+
+# Before JAX loads. Without the third, libtpu would ask a cloud metadata server where it is.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_WORKER_HOSTNAMES="localhost",
+)
+
+import jax
+import numpy as np
+import optax
+from jax.experimental.topologies import get_topology_desc
+
+import optx_safe
+from benchmarks import pages
+from benchmarks.timing import PAIRS, compiled_step
+
+_SIDE = 8192
+_ARRAY = rf"\b[a-z]+(\d+)\[{_SIDE},{_SIDE}\]"
+# The H100 SXM's published figures, as a GpuTargetConfigProto.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 12 }
+runtime_version { major: 13 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 85000000000  memory_bandwidth: 3352320000000
+}
+"""
+_ADADELTA, _THEIRS = PAIRS["Adadelta"]
+_STEPS = {name: (*pair, "float32") for name, pair in PAIRS.items()} | {
+    "Skipping Adadelta": (
+        optx_safe.skip_nonfinite(_ADADELTA),
+        optax.apply_if_finite(_THEIRS, 5),
+        "float32",
+    ),
+    "Compensated Adadelta, bfloat16": (optx_safe.mixed_precision(_ADADELTA), _THEIRS, "bfloat16"),
+    "Compensated Adadelta, float16": (optx_safe.mixed_precision(_ADADELTA), _THEIRS, "float16"),
+    "Stochastic Adadelta, bfloat16": (
+        optx_safe.mixed_precision(_ADADELTA, rounding="stochastic"),
+        _THEIRS,
+        "bfloat16",
+    ),
+}
+
+
+class Cost(NamedTuple):
+    kernels: int
+    temporaries: float
+    traffic: float  # Of a step that takes the cheapest branch of each conditional.
+    roundings: int
+
+
+def _cost(tx: Any, dtype: str, device: Any) -> Cost:
+    options = {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else {}
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
+    compiled = compiled_step(tx, [(_SIDE, _SIDE)], dtype, sharding, **options)
+    text = compiled.as_text()
+    blocks = {
+        match[2]: (match[1], block)
+        for block in text.split("\n\n")
+        if (match := re.match(r"\s*(ENTRY )?(%\S+) \(", block))
+    }
+    entry = next(name for name, (is_entry, _) in blocks.items() if is_entry)
+    kernels, traffic = _walk(entry, {name: block for name, (_, block) in blocks.items()})
+    temporaries = compiled.memory_analysis().temp_size_in_bytes / _SIDE**2
+    return Cost(kernels, round(temporaries, 2), traffic, text.count(" reduce-precision("))
+
+
+def _walk(name: str, blocks: dict[str, str]) -> tuple[int, float]:
+    """Counts full-size kernels in all branches, and bytes a weight in the cheapest."""
+    instruction = r"(?m)^\s+(?:ROOT )?(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$"
+    size: dict[str, float] = {}
+    kernels, traffic = 0, 0.0
+    for result, kind, operation, operands, rest in re.findall(instruction, blocks[name]):
+        size[result] = sum(int(bits) for bits in re.findall(_ARRAY, kind)) / 8
+        moved = size[result] + sum(size.get(x, 0) for x in re.findall(r"%[\w.-]+", operands))
+        if operation == "conditional":
+            called = re.findall(r"%[\w.-]+", rest.partition("metadata=")[0])
+            branches = [_walk(branch, blocks) for branch in called]
+            kernels += sum(count for count, _ in branches)
+            traffic += min(cost for _, cost in branches)
+        elif moved and operation not in ("parameter", "tuple", "get-tuple-element", "bitcast"):
+            kernels, traffic = kernels + 1, traffic + moved
+    return kernels, traffic
+
+
+def _misses(name: str, ours: Cost, theirs: Cost) -> list[str]:
+    single = name.startswith(("Adadelta", "Momentum", "Compensated", "Stochastic"))
+    promises = {
+        "no more temporaries than Optax": ours.temporaries <= theirs.temporaries,
+        "one kernel with no temporaries": not single or ours[:2] == (1, 0),
+        "less idle traffic than Optax": "Accumulated" not in name or ours.traffic < theirs.traffic,
+        # The weight, the target, the update and where it lands.
+        "explicit roundings survive": "Compensated" not in name or ours.roundings >= 4,
+    }
+    return [promise for promise, kept in promises.items() if not kept]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="update the page under docs/")
+    write = parser.parse_args().write
+    topologies = {
+        "H100": get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1"),
+        "TPU v5e": get_topology_desc("v5e:2x2", "tpu"),
+    }
+    rows, misses = [], []
+    for target, topology in topologies.items():
+        for name, (tx, peer, dtype) in _STEPS.items():
+            ours = _cost(tx, dtype, topology.devices[0])
+            theirs = _cost(peer, "float32", topology.devices[0])
+            pairs = zip(ours[:3], theirs[:3], strict=True)
+            rows.append([target, name, *(f"{a:g} against {b:g}" for a, b in pairs)])
+            misses += [f"{target}, {name}: {miss}" for miss in _misses(name, ours, theirs)]
+    header = ["Target", "Step", "Kernels", "Temporaries, B/weight", "Least traffic, B/weight"]
+    text = f"{pages.table(header, rows, 2)}\n\n*Compiled with {pages.versions('libtpu')}.*"
+    print(text)
+    if write:
+        pages.publish("compilers", text)
+    if misses:
+        raise SystemExit("\n".join(["Missed:", *misses]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""The manual's plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+_TORCH = {"Adadelta": "PyTorch Adadelta, compiled", "Momentum SGD": "PyTorch momentum SGD, fused"}
+_BAR = 0.27
+
+
+def step_times(steps: Sequence[str], ms: Mapping[str, float], weights: int, path: Path) -> None:
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    series = {
+        "Optax, float32": ("#999999", [f"Optax {step}" for step in steps]),
+        "optx_safe": ("#0072b2", steps),
+        "PyTorch, compiled or fused": ("#e69f00", [_TORCH.get(step, "") for step in steps]),
+    }
+    for offset, (label, (color, names)) in enumerate(series.items(), -1):
+        bars = {row + offset * _BAR: ms[name] for row, name in enumerate(names) if name in ms}
+        if bars:
+            drawn = axes.barh(list(bars), list(bars.values()), _BAR, color=color, label=label)
+            axes.bar_label(drawn, fmt="%.0f", padding=3)
+    axes.set_yticks(range(len(steps)), [step.replace(", ", ",\n") for step in steps])
+    axes.invert_yaxis()
+    axes.set_xlabel(
+        f"Milliseconds for update plus apply, {weights / 1e6:.1f}M weights (less is better)"
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,96 @@
+"""How time, memory, compilation and the checks grow with the model."""
+
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optx_safe
+from benchmarks import pages
+from benchmarks.timing import PAIRS, Shapes, compiled_step, interleaved, step_runner
+
+
+def _peak_megabytes(tx: Any, shapes: Shapes) -> float:
+    memory = compiled_step(tx, shapes, jnp.float32).memory_analysis()
+    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return (memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes) / 1e6
+
+
+def sizes() -> str:
+    rows = []
+    for millions in (1, 10, 100):
+        shapes: Shapes = [(250 * millions, 1000)] * 4
+        for name, pair in PAIRS.items():
+            runners = {str(i): step_runner(tx, shapes) for i, tx in enumerate(pair)}
+            ours, theirs = interleaved(runners, rounds=3 if millions == 100 else 9).values()
+            del runners
+            peaks = " against ".join(f"{_peak_megabytes(tx, shapes):,.0f}" for tx in pair)
+            times = f"{ours:,.2f} against {theirs:,.2f}"
+            rows.append([f"{millions}M", name, times, f"{theirs / ours:.2f}x", peaks])
+    header = ["Weights", "Step", "ms", "Speed-up", "Peak memory, MB"]
+    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+
+
+def _cold_seconds(jobs: Sequence[Callable[[], object]], rounds: int = 3) -> list[float]:
+    """The median for each job. They take turns, and each starts with JAX's caches empty."""
+
+    def once(job: Callable[[], object]) -> float:
+        jax.clear_caches()
+        gc.collect()
+        start = time.perf_counter()
+        job()
+        return time.perf_counter() - start
+
+    samples = [[once(job) for job in jobs] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _leaves(count: int) -> Shapes:
+    """Ten shapes, repeated as the layers of a model repeat."""
+    return [(16, 16 + i % 10) for i in range(count)]
+
+
+def compilation() -> str:
+    rows = []
+    for count in (100, 1000):
+        for name, pair in PAIRS.items():
+            jobs = [
+                functools.partial(compiled_step, tx, _leaves(count), jnp.float32) for tx in pair
+            ]
+            ours, theirs = _cold_seconds(jobs)
+            rows.append(
+                [f"{count:,}", name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"]
+            )
+    header = ["Leaves", "Step", "Ours, s", "Optax, s", "Our time over Optax's"]
+    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+
+
+def _check_seconds(params: Any, init: Any) -> float:
+    """The guard's own work: it wraps a stage that has the state from `init` and does nothing."""
+    unchanged: Any = lambda updates, state, params: (updates, state)  # noqa: E731
+    tx, seconds = optx_safe.guard(optax.GradientTransformation(init, unchanged)), []
+
+    def while_tracing(params: Any, state: Any) -> None:
+        seconds.extend(_cold_seconds([lambda: tx.update(params, state, params)], rounds=5))
+
+    jax.eval_shape(while_tracing, params, jax.eval_shape(tx.init, params))
+    return seconds[0]
+
+
+def checks() -> str:
+    rows, adam = [], optax.adam(1e-3)
+    for count in (100, 1000, 10_000):
+        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in _leaves(count)]
+        state = jax.eval_shape(adam.init, params)
+        (tracing,) = _cold_seconds([functools.partial(jax.eval_shape, adam.update, params, state)])
+        checking = _check_seconds(params, adam.init)
+        per_leaf, share = checking / count * 1e6, checking / tracing
+        rows.append([f"{count:,}", f"{checking * 1e3:.1f}", f"{per_leaf:.0f}", f"{share:.1%}"])
+    header = ["Leaves", "Checks, ms", "Per leaf, µs", "Share of tracing Adam's `update`"]
+    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
