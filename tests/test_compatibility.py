@@ -1,0 +1,115 @@
+"""Holds the code to what has been released. The files in `released/` are never regenerated."""
+
+import inspect
+import json
+import pickle
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import optx_safe as ox
+import optx_safe.testing
+from optx_safe._states import ALL_STATES
+from tests.helpers import ROOT, assert_close, train
+
+RELEASED = ROOT / "tests/released"
+SIGNATURES = json.loads((RELEASED / "signatures.json").read_text())
+
+# What the checkpoints hold: each of these after the first four gradients.
+PARAMS = {"half": jnp.array([1.0, -2.0], jnp.bfloat16), "steps": jnp.int32(7), "wide": jnp.ones(3)}
+GRADS = [
+    {"half": jnp.array([g, 1], jnp.bfloat16), "steps": None, "wide": jnp.array([g, -1, 0.5])}
+    for g in (0.25, -0.5, 2.0, 1.0, 0.75, -1.0)
+]
+OPTIMIZERS = {
+    "adadelta": ox.adadelta(),
+    "scale_by_adadelta": ox.scale_by_adadelta(),
+    "sgd": ox.sgd(0.1),
+    "momentum": ox.sgd(0.1, 0.9),
+    "accumulate": ox.accumulate(ox.adadelta(), 3),
+    "replicas": ox.accumulate(ox.sgd(0.1), 3, axis_name="data"),
+    "compensated": ox.mixed_precision(ox.sgd(1e-3)),
+    "half_residual": ox.mixed_precision(ox.sgd(1e-3), residual_dtype=jnp.float16),
+    "stochastic": ox.mixed_precision(ox.sgd(1e-2), rounding="stochastic", key=5),
+    "nearest": ox.mixed_precision(ox.adadelta(), rounding="nearest"),
+    "skip_nonfinite": ox.skip_nonfinite(ox.adadelta()),
+    "loss_scaling": ox.loss_scaling(ox.sgd(0.1), init_scale=4.0, growth_interval=3),
+    "guard": ox.guard(ox.sgd(0.1, 0.9)),
+}
+
+
+def fresh():
+    states = {name: (PARAMS, tx.init(PARAMS)) for name, tx in OPTIMIZERS.items()}
+    return states | {"accumulator": ox.accumulator().init(PARAMS)}
+
+
+def from_pickle():
+    return pickle.loads((RELEASED / "states.pickle").read_bytes())
+
+
+def from_flax():
+    return flax.serialization.from_bytes(fresh(), (RELEASED / "states.msgpack").read_bytes())
+
+
+def from_orbax():
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(RELEASED / "orbax", fresh())
+
+
+@pytest.fixture(scope="module", params=[from_pickle, from_flax, from_orbax])
+def saved(request):
+    return request.param()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_released_state_opens_and_the_run_goes_on(saved, name):
+    tx, (params, state) = OPTIMIZERS[name], saved[name]
+    ox.check_state(tx, state, PARAMS)
+    assert_close(train(tx, params, GRADS[4:], state=state), train(tx, PARAMS, GRADS))
+
+
+def test_a_released_accumulator_opens(saved):
+    mean, _ = ox.accumulator().take(saved["accumulator"])
+    assert_close(mean["wide"], np.array([2.75 / 4, -1, 0.5]))
+
+
+def test_every_kind_of_state_is_saved_with_its_fields_in_order():
+    # Pickle and Equinox's serialiser go by position, so the order is part of the format.
+    assert {kind.__name__: list(kind._fields) for kind in ALL_STATES} == SIGNATURES["states"]
+    spelled = str(jax.tree.structure(from_pickle()))
+    assert all(f"[{name}]" in spelled for name in SIGNATURES["states"])
+
+
+def public_functions():
+    functions = {name: getattr(ox, name) for name in ox.__all__}
+    return {name: f for name, f in functions.items() if inspect.isfunction(f)} | {
+        "testing.check_transformation": optx_safe.testing.check_transformation,
+        "Report": ox.Report,
+        **{f"{name}.update": tx.update for name, tx in OPTIMIZERS.items()},
+        **{f"accumulator.{name}": f for name, f in ox.accumulator()._asdict().items()},
+    }
+
+
+def parameters(function):
+    return [
+        [p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+@pytest.mark.parametrize("name", SIGNATURES["functions"])
+def test_released_calls_still_work(name):
+    released, current = SIGNATURES["functions"][name], parameters(public_functions()[name])
+    positional = [p for p in released if p[1] == "POSITIONAL_OR_KEYWORD"]
+    assert current[: len(positional)] == positional
+    assert all(p in current for p in released)
+    assert all(p[2] != "required" or p[1].startswith("VAR") for p in current if p not in released)
+
+
+def test_the_snapshot_covers_the_public_names():
+    assert sorted(ox.__all__) == SIGNATURES["names"]
+    assert public_functions().keys() == SIGNATURES["functions"].keys()
