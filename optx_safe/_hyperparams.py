@@ -31,21 +31,27 @@ def is_traced(value: Any) -> bool:
 
 def known_value(value: Scalar) -> Any:
     """`value` as a Python number, or `None` while it is traced."""
-    return None if is_traced(value) else np.asarray(value).item()
+    if is_traced(value):
+        return None
+    number = np.asarray(value).item()
+    return number.real if number.imag == 0 else number
 
 
 def check_number(
-    who: str, name: str, value: Any, allowed: Range, *, kinds: str = "iufV", hint: str = ""
+    who: str, name: str, value: Any, allowed: Range, *, kinds: str = "iufVc", hint: str = ""
 ) -> None:
-    """`kinds` are NumPy's letters for kinds of dtype; bfloat16 has "V"."""
+    """`kinds` are NumPy's letters for kinds of dtype; bfloat16 has "V".
+
+    Complex is among them because `inject_hyperparams` casts numbers to the parameters' dtype.
+    """
     dtype = dtype_of(value)
     if not is_numeric(dtype) or dtype.kind not in kinds or shape_of(value):
         got = f"an array of {dtype} and shape {value.shape}" if hasattr(value, "shape") else None
         got = got or f"{value!r:.80}"
-    elif is_traced(value) or allowed.contains(known_value(value)):
-        return
     else:
         got = known_value(value)
+        if got is None or (not isinstance(got, complex) and allowed.contains(got)):
+            return
     raise ValueError(f"{who}: `{name}` must be {allowed.description}, got {got}.{hint}")
 
 
@@ -102,4 +108,6 @@ def coefficient(value: Any, dtype: Dtype, count: jax.Array | None = None) -> Sca
     Python numbers stay in Python, where `1 - rho` keeps all its digits.
     """
     value = value(count) if callable(value) else value
-    return float(value) if isinstance(value, int | float) else jnp.asarray(value, dtype)
+    if isinstance(value, int | float):
+        return float(value)
+    return jnp.real(jnp.asarray(value)).astype(dtype)

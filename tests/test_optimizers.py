@@ -91,6 +91,15 @@ def test_swapping_the_module_name_changes_nothing(build, variant):
     assert_close(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("build", [ox.adadelta, ox.sgd])
+def test_injected_settings_take_the_dtype_of_the_parameters(x64, build, dtype, variant):
+    ones = jnp.ones(2, dtype)
+    injected = train(optax.inject_hyperparams(build)(0.5, 0.5), ones, [ones] * 2, variant)[0]
+    model = models.adadelta if build is ox.adadelta else models.sgd
+    assert_close(injected, model(np.ones(2), np.ones((2, 2)), 0.5, 0.5))
+
+
 def test_sgd_decay_mask():
     tx = ox.sgd(1.0, weight_decay=0.5, weight_decay_mask=MASK)
     params, _ = train(tx, PARAMS, [optax.tree.zeros_like(PARAMS)])
