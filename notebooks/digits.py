@@ -1,0 +1,63 @@
+"""What the notebooks share: scikit-learn's copy of the UCI digits, and a 64-64-10 network."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from sklearn.datasets import load_digits
+
+import optx_safe
+
+Params = dict[str, dict[str, jax.Array]]
+Batch = tuple[jax.Array, jax.Array]
+
+_data = load_digits()
+_order = np.random.default_rng(0).permutation(len(_data.target))
+_images, _labels = jnp.asarray(_data.data[_order] / 16), jnp.asarray(_data.target[_order])
+TRAIN, TEST = (_images[360:], _labels[360:]), (_images[:360], _labels[:360])
+
+
+def batches(steps: int, size: int = 32) -> Batch:
+    """Random training batches, stacked along a leading axis."""
+    rows = np.random.default_rng(1).integers(0, len(TRAIN[1]), (steps, size))
+    return TRAIN[0][rows], TRAIN[1][rows]
+
+
+def init() -> Params:
+    draw = jax.nn.initializers.lecun_normal()
+    return {
+        name: {"kernel": draw(jax.random.key(units), (64, units)), "bias": jnp.zeros(units)}
+        for name, units in [("hidden", 64), ("output", 10)]
+    }
+
+
+def _predict(params: Params, images: jax.Array) -> jax.Array:
+    hidden, output = params["hidden"], params["output"]
+    x = jax.nn.relu(images.astype(hidden["kernel"].dtype) @ hidden["kernel"] + hidden["bias"])
+    return (x @ output["kernel"] + output["bias"]).astype(jnp.float32)
+
+
+@jax.jit
+def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(_predict(params, images), labels).mean()
+
+
+@jax.jit
+def accuracy(params: Params) -> jax.Array:
+    return jnp.mean(_predict(params, TEST[0]).argmax(1) == TEST[1])
+
+
+@jax.jit(static_argnums=0)
+def train(
+    tx: optax.GradientTransformation, params: Params, batches: Batch
+) -> tuple[Params, jax.Array]:
+    """The final parameters, and the loss of each batch. An equal `tx` is not compiled again."""
+
+    def step(carry: tuple, batch: Batch) -> tuple[tuple, jax.Array]:
+        params, state = carry
+        value, grads = jax.value_and_grad(loss)(params, *batch)
+        updates, state = tx.update(grads, state, params)
+        return (optx_safe.apply_updates(params, updates), state), value
+
+    (params, _), losses = jax.lax.scan(step, (params, tx.init(params)), batches)
+    return params, losses
