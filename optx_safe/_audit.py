@@ -1,6 +1,5 @@
 """Explaining an optimizer before a run."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +10,13 @@ import optax
 from optx_safe import _findings, _measure
 from optx_safe._by_value import describe
 from optx_safe._differences import Row, tree_rows
-from optx_safe._dtypes import dtype_of, is_array, is_half, is_trainable, shape_of, storage_dtypes
+from optx_safe._dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
 from optx_safe._expected_grads import abstract_grads, differentiated
 from optx_safe._inner import Inner, trainable
 from optx_safe._report import Finding, Leaf, Report
-from optx_safe._states import AccumulateState, MixedPrecisionState
-from optx_safe._step import Leaves, cast_leaves, is_absent
+from optx_safe._states import MixedPrecisionState
+from optx_safe._step import Leaves, is_absent
 from optx_safe._trees import Tree, abstract_call, find, flatten, key_paths, owners, path_names
-
-_LOST_ENOUGH = 0.5
-_UNDERFLOWED_ENOUGH = 0.01
 
 
 def audit(
@@ -70,9 +66,11 @@ def audit(
     findings += _precision_findings(leaves, kept, state, differentiated(visible))
     if _is_real(given):
         can_step = updates is not None and not mismatches and _is_real(visible)
-        lost = _lost_shares(runnable, visible, given, kept, extra_args) if can_step else None
-        leaves = _with_shares(leaves, flatten(given)[0], lost or [None] * len(leaves))
-        findings += _measured_findings([leaf for leaf in leaves if leaf])
+        lost = (
+            _measure.lost_shares(runnable, visible, given, kept, extra_args) if can_step else None
+        )
+        leaves = _measure.with_shares(leaves, flatten(given)[0], lost or [None] * len(leaves))
+        findings += _measure.findings([leaf for leaf in leaves if leaf])
 
     return Report(
         optimizer=describe(tx),
@@ -124,10 +122,13 @@ def _trace_step(
 
 def _describe_leaves(params: Tree, grads: Tree, updates: Tree, state: Tree) -> list[Leaf | None]:
     weights = flatten(params)[0]
+    bare = is_array(params)
     owned: list[Leaves] = [[] for _ in weights]
     for leaf, owner in zip(flatten(state)[0], owners(state, params), strict=True):
-        # Every path ends in that of a bare array, a counter's too.
-        if owner is not None and leaf is not None and (leaf.shape or not shape_of(weights[owner])):
+        # Every path ends in that of a bare array, those of counters and keys too.
+        if bare and not (is_trainable(dtype_of(leaf)) and (leaf.shape or not shape_of(params))):
+            continue
+        if owner is not None and leaf is not None:
             owned[owner].append(leaf)
     steps = [None] * len(weights) if updates is None else flatten(updates)[0]
     columns = zip(path_names(params), weights, flatten(grads)[0], steps, owned, strict=True)
@@ -194,60 +195,3 @@ def _stages_after_rounding(state: Tree) -> list[Row]:
                 rows.append((f"stage {i + 1} of {len(chain)}", "mixed_precision"))
             rows += _stages_after_rounding(stage)
     return rows
-
-
-def _lost_shares(
-    tx: Any, params: Tree, grads: Tree, kept: Sequence[bool], extra_args: dict[str, Any]
-) -> list[float | None]:
-    def first_updates(params: Tree, grads: Tree) -> Leaves:
-        state = tx.init(params)
-        flush = {"flush": True} if find(state, AccumulateState) else {}
-        updates = tx.update(grads, state, params, **(flush | extra_args))[0]
-        return flatten(differentiated(updates))[0]
-
-    actual = intended = first_updates(params, grads)
-    weights, treedef = flatten(params)
-    if any(is_half(dtype_of(weight)) for weight in weights):
-        # An update that underflows in half precision is lost too, and only a wide run shows it.
-        wide = treedef.unflatten(cast_leaves(weights, storage_dtypes([*map(dtype_of, weights)])))
-        dtypes = [*map(dtype_of, flatten(abstract_grads(abstract_call(tx.init, wide), wide))[0])]
-        leaves, grads_def = flatten(trainable(grads))
-        intended = first_updates(wide, grads_def.unflatten(cast_leaves(leaves, dtypes)))
-    columns = zip(flatten(differentiated(params))[0], actual, intended, kept, strict=True)
-    return [
-        None if step is None else 0.0 if safe else _measure.lost_share(weight, step, wanted)
-        for weight, step, wanted, safe in columns
-    ]
-
-
-def _with_shares(
-    leaves: Sequence[Leaf | None], grads: Leaves, lost: Sequence[float | None]
-) -> list[Leaf | None]:
-    return [
-        dataclasses.replace(
-            leaf,
-            lost_updates=share,
-            nonfinite_grads=_measure.nonfinite_share(grad),
-            underflowed_grads=_measure.underflowed_share(grad),
-        )
-        if leaf and is_trainable(dtype_of(grad)) and math.prod(shape_of(grad))
-        else leaf
-        for leaf, grad, share in zip(leaves, grads, lost, strict=True)
-    ]
-
-
-def _measured_findings(leaves: Sequence[Leaf]) -> list[Finding]:
-    def worst_first(field: str, enough: float) -> list[Row]:
-        shares = [(getattr(leaf, field) or 0.0, leaf.path) for leaf in leaves]
-        shares.sort(key=lambda pair: -pair[0])
-        return [
-            (path, f"{100 * share:.3g}%") for share, path in shares if share and share >= enough
-        ]
-
-    return [
-        *_findings.about("lost-updates", worst_first("lost_updates", _LOST_ENOUGH)),
-        *_findings.about("nonfinite-gradients", worst_first("nonfinite_grads", 0.0)),
-        *_findings.about(
-            "underflowed-gradients", worst_first("underflowed_grads", _UNDERFLOWED_ENOUGH)
-        ),
-    ]

@@ -7,7 +7,7 @@ from optx_safe._differences import leaf_differences
 from optx_safe._dtypes import from_record
 from optx_safe._errors import DtypeError, message
 from optx_safe._states import ALL_STATES
-from optx_safe._step import STATE
+from optx_safe._subjects import STATE
 from optx_safe._trees import Tree, abstract_call, find, flatten
 
 _WHO = "check_state"

@@ -14,7 +14,8 @@ from optx_safe._dtypes import Dtype, dtype_of, from_record, is_array, is_half
 from optx_safe._errors import MismatchError
 from optx_safe._kernels import idle_update
 from optx_safe._states import MixedPrecisionState
-from optx_safe._step import STATE, Leaves, Step, trainable_leaves
+from optx_safe._step import Leaves, Step, trainable_leaves
+from optx_safe._subjects import STATE
 from optx_safe._trees import Tree, abstract_call, find, flatten, key_paths, owners
 
 _FIX_THE_STAGE = "The inputs were sound; the fault is in this stage."

@@ -24,6 +24,7 @@ def leaf_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     @jax.jit
     @functools.wraps(function)
     def kernel(scalars: Tree, *arrays: Tree) -> Tree:
+        scalars, arrays = jax.tree.map(jnp.asarray, (scalars, arrays))  # For `jax.disable_jit`.
         wide = widened(jax.tree.leaves(arrays)[0].dtype)
         real = jnp.finfo(wide).dtype
         scalars = jax.tree.map(lambda x: x.astype(real) if is_trainable(x.dtype) else x, scalars)
@@ -56,7 +57,7 @@ def run_if(
     if not is_traced(condition) and condition:
         return function(state)
     compiled = jax.jit(function)
-    outputs = compiled.eval_shape(state)[0]
+    outputs = jax.eval_shape(compiled, state)[0]
 
     def idle(state: Tree) -> tuple[Tree, Tree]:
         return jax.tree.map(idle_update, outputs), state

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx_safe import _devices
+from optx_safe import _checks, _devices
 from optx_safe import _hyperparams as hyper
 from optx_safe._by_value import Transformation, by_value
 from optx_safe._dtypes import INT32, dtype_of, scalar_dtype, storage_dtypes, to_record
@@ -14,6 +14,7 @@ from optx_safe._hyperparams import Scalar
 from optx_safe._kernels import leaf_kernel
 from optx_safe._states import SgdState
 from optx_safe._step import Leaves, check_scalars, check_state_type, check_step
+from optx_safe._subjects import STATE
 from optx_safe._trees import Tree, flatten
 from optx_safe._weight_decay import decayed_weights, rate_unless_undecayed
 
@@ -103,7 +104,9 @@ def sgd(
 
         stored = storage_dtypes(step.dtypes, trace_dtype)
         traces: Leaves = [None] * len(step.grads)
-        if momentum is not None:
+        if momentum is None:
+            _checks.require_alike(_WHO, STATE, {"trace": state.trace}, {"trace": None})
+        else:
             traces = step.state_leaves("trace", state.trace, stored)
         steps: Leaves = [None] * len(step.grads)
         for i, grad in enumerate(step.grads):

@@ -11,7 +11,7 @@ from optx_safe import _devices
 from optx_safe._by_value import Transformation, by_value, recipe_of
 from optx_safe._dtypes import BOOL, INT32, dtype_of, to_record
 from optx_safe._expected_grads import check_wrapped_step
-from optx_safe._hyperparams import check_flag
+from optx_safe._hyperparams import check_flag, is_traced
 from optx_safe._inner import Inner
 from optx_safe._kernels import run_if
 from optx_safe._replicas import Replicas
@@ -77,11 +77,15 @@ def step_if_finite(
         step.who, state, notfinite_count=INT32, total_notfinite=INT32, inner_ran=BOOL
     )
     flags = [_all_finite(grad) for grad in grads if grad is not None]
+    accumulates = bool(find(state.inner_state, AccumulateState))
+    weight = extra_args.get("weight", 1.0)
+    if accumulates and is_traced(weight):  # `accumulate` refuses any other that is not finite.
+        flags.append(_all_finite(weight))
     finite = functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
     finite = _devices.agreed(finite, state.notfinite_count, _replica_axes(inner.tx))
 
     runs = finite
-    flushable = "flush" in extra_args and find(state.inner_state, AccumulateState)
+    flushable = accumulates and "flush" in extra_args
     if flushable:
         check_flag(step.who, "flush", extra_args["flush"])
         runs = finite | jnp.asarray(extra_args["flush"], BOOL)
@@ -91,7 +95,6 @@ def step_if_finite(
         if flushable:
             # The window must close all the same, so the bad micro-batch enters as an empty one.
             given = jax.tree.map(lambda g: jnp.where(finite, g, jnp.zeros_like(g)), grads)
-            weight = arguments.get("weight", 1.0)
             check_weight("accumulate", weight)
             arguments = arguments | {"weight": jnp.where(finite, weight, jnp.zeros_like(weight))}
         steps, new = inner.update(step, given, inner_state, arguments)

@@ -10,70 +10,24 @@ import numpy as np
 
 from optx_safe import _checks
 from optx_safe._checks import Subject
-from optx_safe._differences import Difference, leaf_differences
+from optx_safe._differences import leaf_differences
 from optx_safe._dtypes import (
     Dtype,
     Record,
     dtype_of,
     from_record,
     is_numeric,
-    is_real_float,
     is_trainable,
     shape_of,
 )
 from optx_safe._errors import DtypeError, StructureError, message
+from optx_safe._subjects import DECLARED_GRADS, GRADS, PARAMS, STATE
 from optx_safe._trees import Tree, TreeDef, flatten
 
 # One entry for each leaf of the parameters; `None` where the leaf is frozen.
 Leaves = list[Any]
 Shape = tuple[int, ...]
 State = TypeVar("State", bound=tuple[Any, ...])
-
-
-def _gradient_remedy(wrong: Sequence[Difference]) -> str:
-    found, expected = {leaf.found for leaf in wrong}, {leaf.expected for leaf in wrong}
-    target = expected.pop() if len(expected) == 1 else "their parameters' dtypes"
-    dtype = wrong[0].found
-    if len(found) == 1 and is_real_float(dtype) and is_real_float(wrong[0].expected):
-        return (
-            f"Compute the gradients in {target}, or declare the mix: "
-            f"mixed_precision(tx, grad_dtype=jnp.{dtype})."
-        )
-    return f"Compute the gradients in {target}."
-
-
-GRADS = Subject(
-    "`grads`",
-    "gradients",
-    "the parameters",
-    "parameter is",
-    "Call update(grads, state, params), with `grads` as jax.grad returns them for these `params`.",
-    dtype_remedy=_gradient_remedy,
-    shape_remedy="Gradients are not broadcast. Look for a batch axis that was not averaged, "
-    "or a stray axis of size 1.",
-)
-_DECLARED_GRADS = GRADS._replace(
-    reference="the declared `grad_dtype`",
-    label="declared",
-    dtype_remedy=lambda wrong: (
-        f"Compute the gradients in {wrong[0].expected}, or change `grad_dtype` in mixed_precision."
-    ),
-)
-PARAMS = Subject(
-    "`params`",
-    "parameters",
-    "those that `init` saw",
-    "init saw",
-    "Cast the parameters first, then call `init` with them.",
-)
-STATE = Subject(
-    "`state`",
-    "state leaves",
-    "what `init` builds",
-    "init builds",
-    "Pass the state that this transformation made for these parameters. Do not cast a state "
-    "along with the model; check_state(tx, state, params) verifies a restored one.",
-)
 
 
 class NoUpdate(np.ndarray):
@@ -221,7 +175,7 @@ def check_step(
         for grad, dtype in zip(given, grad_dtypes, strict=True)
     ]
     declared = grad_dtypes != dtypes
-    _checks.require_dtypes(who, _DECLARED_GRADS if declared else subject, grads, found, grad_dtypes)
+    _checks.require_dtypes(who, DECLARED_GRADS if declared else subject, grads, found, grad_dtypes)
 
     own = [None if grad is None else shape_of(grad) for grad in present]
     shapes = [

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optx_safe._dtypes import shape_of
 from optx_safe._errors import StructureError
 from optx_safe._hyperparams import Scalar, is_traced, known_value
 from optx_safe._step import Leaves, Step
@@ -52,6 +53,11 @@ def _mask_leaves(step: Step, params: Leaves, mask: Tree) -> list[bool]:
             f"{step.who}: `weight_decay_mask` is not a prefix of the parameters: {error!s:.200}\n"
             "Pass a tree of booleans shaped like `params`, or a function that returns one."
         ) from None
+    if any(is_traced(flag) or shape_of(flag) for flag in flags):
+        raise ValueError(
+            f"{step.who}: `weight_decay_mask` must hold one constant True or False for each leaf, "
+            "not arrays or traced values."
+        )
     return [
         bool(flag) for flag, part in zip(flags, subtrees, strict=True) for _ in flatten(part)[0]
     ]

@@ -119,3 +119,8 @@ def test_names_stay_text_in_html():
     page = ElementTree.fromstring(report._repr_html_())
     assert not page.findall(".//script")
     assert page.find(".//td").text == name
+
+
+def test_a_bare_array_does_not_own_counters_and_keys():
+    tx = ox.mixed_precision(optax.adam(0.1), rounding="stochastic")
+    assert ox.audit(tx, HALF["w"]).leaves[0].state_dtypes == ("float32", "float32")

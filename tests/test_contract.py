@@ -210,3 +210,8 @@ def test_map_params_finds_exactly_the_per_parameter_state(tx):
     marked = optax.tree.map_params(tx, lambda _, name: name, state, {"w": "marked"})
     for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
         assert isinstance(after, str) == (before.shape == (3, 5))
+
+
+def test_momentum_state_is_refused_by_plain_sgd():
+    with pytest.raises(ox.StructureError, match=r"trace/a +unexpected"):
+        ox.sgd(0.1).update(PARAMS, ox.sgd(0.1, 0.9).init(PARAMS))

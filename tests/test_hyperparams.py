@@ -80,3 +80,9 @@ def test_a_mask_of_the_wrong_structure():
     tx = ox.sgd(1.0, weight_decay=0.1, weight_decay_mask={"other": True})
     with pytest.raises(ox.StructureError, match="weight_decay_mask"):
         train(tx, {"w": 1.0}, [{"w": 1.0}])
+
+
+def test_a_mask_of_arrays():
+    tx = ox.sgd(1.0, weight_decay=0.1, weight_decay_mask=jnp.array([True, False]))
+    with pytest.raises(ValueError, match="True or False for each leaf"):
+        train(tx, jnp.ones(2), [jnp.ones(2)])

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -5,7 +6,7 @@ import pytest
 
 import optx_safe as ox
 from optx_safe.testing import check_transformation
-from tests.helpers import TRANSFORMATIONS
+from tests.helpers import TRANSFORMATIONS, assert_close, train
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -59,3 +60,12 @@ def test_exports(name, platform):
     restored = jax.export.deserialize(exported.serialize())
     assert restored.platforms == (platform,)
     assert [aval.dtype for aval in restored.out_avals[:3]] == [p.dtype for p in params]
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, chex.fake_jit, jax.debug_nans])
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_debugging_modes_change_nothing(name, mode):
+    tx, params = TRANSFORMATIONS[name], [jnp.ones(2), jnp.ones(2, jnp.bfloat16)]
+    expected = train(tx, params, [params] * 3)[0]
+    with mode(True):
+        assert_close(train(tx, params, [params] * 3, jax.jit)[0], expected)

@@ -84,3 +84,9 @@ def test_scale_loss_finds_exactly_one_scale():
     for tx, count in [(ox.sgd(1.0), 0), (ox.loss_scaling(scaled), 2)]:
         with pytest.raises(ValueError, match=f"holds {count} loss scales"):
             ox.scale_loss(1.0, tx.init(ZERO))
+
+
+@skippers
+def test_a_traced_nan_weight_is_skipped(skip):
+    tx = skip(ox.accumulate(ox.sgd(1.0), 2))
+    assert train(tx, ZERO, scalars(1, 9, 3), weight=[1.0, np.nan, 1.0])[0] == -2
