@@ -121,12 +121,14 @@ def accumulate(
         flush = jnp.asarray(flush, BOOL)
         oldest = state.gradient_step - jnp.asarray(max_staleness, INT32)
         entry = _window.entry(_WHO, weight, local_step, oldest, state.total_weight.dtype)
+        counts = extra_args.pop(_window.COUNTS, jnp.asarray(True))
+        entry = entry._replace(weight=jnp.where(counts, entry.weight, 0))
 
         # Replicas must fill their windows in step, even if only some of them are stale.
-        filled = _window.count_if(entry.fresh | (replicas is not None), state.mini_step)
+        filled = _window.count_if(counts & (entry.fresh | (replicas is not None)), state.mini_step)
         length = every_k(state.gradient_step) if callable(every_k) else every_k
-        closes = flush | (filled >= jnp.asarray(length).astype(INT32))
-        first = state.mini_step == 0
+        closes = flush | (counts & (filled >= jnp.asarray(length).astype(INT32)))
+        first = (state.mini_step == 0) & (counts | flush)
         nested = bool(find(state.inner_opt_state, AccumulateState))
 
         def runs_with(total: jax.Array) -> jax.Array:
@@ -164,9 +166,9 @@ def accumulate(
         return step.updates(steps), state._replace(
             mini_step=jnp.where(closes, 0, filled),
             gradient_step=_window.count_if(ran, state.gradient_step),
-            dropped=_window.count_if(~entry.fresh, state.dropped),
+            dropped=_window.count_if(counts & ~entry.fresh, state.dropped),
             total_weight=jnp.where(closes, 0, total),
-            inner_ran=ran,
+            inner_ran=jnp.where(counts | flush, ran, state.inner_ran),
             acc_grads=step.tree(sums),
             inner_opt_state=inner_state,
         )

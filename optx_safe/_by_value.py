@@ -93,7 +93,10 @@ def by_value(factory: Callable[P, T]) -> Callable[P, T]:
 
 
 def recipe_of(tx: Any) -> Recipe | None:
-    return getattr(tx.init, "recipe", None)
+    """The call that built `tx`, unless someone has since replaced one of its functions."""
+    functions = tx if isinstance(tx, tuple) else (tx.init, tx.update)
+    first, *others = (getattr(function, "recipe", None) for function in functions)
+    return first if first and all(other and other.key == first.key for other in others) else None
 
 
 def describe(tx: Any) -> str:

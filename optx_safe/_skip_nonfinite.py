@@ -18,7 +18,7 @@ from optx_safe._replicas import Replicas
 from optx_safe._states import AccumulateState, LossScalingState, SkipNonfiniteState
 from optx_safe._step import Leaves, Step, cast_leaves, check_scalars, check_state_type
 from optx_safe._trees import Tree, find, flatten
-from optx_safe._window import check_weight, count_if
+from optx_safe._window import COUNTS, check_weight, count_if
 
 _WHO = "skip_nonfinite"
 _State = TypeVar("_State", SkipNonfiniteState, LossScalingState)
@@ -100,7 +100,12 @@ def step_if_finite(
         steps, new = inner.update(step, given, inner_state, arguments)
         return cast_leaves(steps, step.dtypes), new
 
-    steps, inner_state = run_if(runs, run, state.inner_state)
+    if recipe_of(inner.tx) and isinstance(state.inner_state, AccumulateState):
+        # It can ignore a micro-batch in place, while a `cond` around it would need temporaries.
+        arguments = extra_args | {COUNTS: finite}
+        steps, inner_state = inner.update(step, grads, state.inner_state, arguments)
+    else:
+        steps, inner_state = run_if(runs, run, state.inner_state)
     return step.updates(steps), state._replace(
         notfinite_count=jnp.where(finite, 0, optax.safe_increment(state.notfinite_count)),
         total_notfinite=count_if(~finite, state.total_notfinite),

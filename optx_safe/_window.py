@@ -12,6 +12,8 @@ from optx_safe._kernels import leaf_kernel
 from optx_safe._step import Leaves
 
 REDUCTIONS = ("mean", "sum")
+# A private extra argument of `accumulate`. If it is false, the call changes nothing but may flush.
+COUNTS = "_optx_safe_counts"
 
 
 class Entry(NamedTuple):
@@ -68,7 +70,7 @@ def _gather_leaf(
     # Selects, not products with 0, so that a NaN is dropped.
     total = jnp.where(first, 0, total)
     if grad is not None:
-        total += jnp.where(weight == 0, 0, weight * grad)
+        total += jnp.where(weight == 0, -0.0, weight * grad)
     return total if divide_by is None else total / divide_by
 
 

@@ -93,3 +93,11 @@ def test_behaves_like_a_pair_of_functions():
     assert "flush" in inspect.signature(tx.update).parameters
     init, update = tx
     assert update(1.0, init(1.0))[1].mini_step == 1
+
+
+def test_a_replaced_function_makes_it_someone_elses():
+    tx = ox.accumulate(ox.sgd(1.0), 1)
+    custom = tx._replace(update=lambda grads, state, params=None, **_: tx.update(grads, state))
+    assert custom != tx and "accumulate(" not in repr(custom)
+    skipping = ox.skip_nonfinite(custom)
+    assert skipping.update(jnp.nan, skipping.init(0.0))[0] == 0

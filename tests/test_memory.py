@@ -61,6 +61,11 @@ def test_other_roundings_need_none(rounding):
     assert temporaries(ox.mixed_precision(ox.adadelta(), rounding=rounding), jnp.bfloat16) == 0
 
 
+def test_skipping_around_accumulation_needs_only_the_finiteness_test():
+    tx = ox.mixed_precision(ox.loss_scaling(ox.accumulate(ox.adadelta(), 8)))
+    assert temporaries(tx, jnp.float16) <= 2
+
+
 def test_skipping_needs_no_more_than_optax():
     theirs = temporaries(optax.apply_if_finite(optax.adadelta(1.0), 5))
     assert temporaries(ox.skip_nonfinite(ox.adadelta())) <= theirs

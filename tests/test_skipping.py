@@ -35,8 +35,10 @@ def test_outside_it_drops_the_micro_batch_and_inside_the_window(skip, variant):
 
 
 @skippers
-def test_a_skipped_step_keeps_its_flush(skip, variant):
-    tx = skip(optax.chain(optax.clip_by_global_norm(100.0), ox.accumulate(ox.sgd(1.0), 8)))
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_skipped_step_keeps_its_flush(skip, chained, variant):
+    window = ox.accumulate(ox.sgd(1.0), 8)
+    tx = skip(optax.chain(optax.clip_by_global_norm(100.0), window) if chained else window)
     calls = {"weight": [1, 3, 5], "flush": [False, False, True]}
     params, state = train(tx, ZERO, scalars(4, 8, np.nan), variant, **calls)
     assert (params, state.total_notfinite, ox.has_updated(state)) == (-7, 1, True)
@@ -90,3 +92,12 @@ def test_scale_loss_finds_exactly_one_scale():
 def test_a_traced_nan_weight_is_skipped(skip):
     tx = skip(ox.accumulate(ox.sgd(1.0), 2))
     assert train(tx, ZERO, scalars(1, 9, 3), weight=[1.0, np.nan, 1.0])[0] == -2
+
+
+@pytest.mark.parametrize("before", range(4))
+def test_a_skip_leaves_a_window_bit_for_bit(before, variant):
+    tx = ox.skip_nonfinite(ox.accumulate(ox.adadelta(), 3))
+    params, state = train(tx, jnp.ones(2), [jnp.array([0.0, 0.3])] * before)
+    found, after = train(tx, params, [jnp.array([1, np.inf])], variant, state, local_step=[0])
+    assert_same_bits((found, after.inner_state), (params, state.inner_state))
+    assert not ox.has_updated(after)
