@@ -143,3 +143,11 @@ def test_decay_without_params():
     for decay, expected in [(0.0, -1.0), (0.1, np.nan)]:
         tx = optax.inject_hyperparams(ox.sgd, hyperparam_dtype="float32")(1.0, weight_decay=decay)
         assert_close(jax.jit(tx.update)(jnp.ones(()), tx.init(jnp.ones(())))[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_large_leaves_that_take_turns_do_not_affect_each_other(dtype):
+    tx, leaf = ox.mixed_precision(ox.adadelta()), jnp.ones((256, 256), dtype)
+    grad = random_like(leaf, 0)
+    together, _ = train(tx, [leaf, leaf], [[leaf * jnp.nan, grad]] * 3)
+    assert_close(together[1], train(tx, leaf, [grad] * 3)[0])
