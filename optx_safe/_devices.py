@@ -111,14 +111,10 @@ def unreduced_axes(grad: jax.Array) -> Axes:
     return tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
 
 
-def _summed(spec: PartitionSpec) -> PartitionSpec:
-    return spec.update(unreduced=frozenset())
-
-
 def partial_sums(grad: jax.Array, axes: Axes) -> jax.Array:
     """Each device's term of an unreduced gradient along a new leading axis. Moves no data."""
     sharding = jax.typeof(grad).sharding
-    stacked = PartitionSpec(axes, *_summed(sharding.spec))
+    stacked = PartitionSpec(axes, *sharding.spec.partitions)
     return jax.shard_map(
         lambda term: term[None],
         mesh=sharding.mesh,
@@ -133,7 +129,7 @@ def reduced(grad: jax.Array) -> jax.Array:
     if not unreduced_axes(grad):
         return grad
     sharding = jax.typeof(grad).sharding
-    return jax.reshard(grad, NamedSharding(sharding.mesh, _summed(sharding.spec)))
+    return jax.reshard(grad, NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions)))
 
 
 def scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
