@@ -3,6 +3,8 @@
 import inspect
 import json
 import pickle
+import subprocess
+import sys
 
 import flax.serialization
 import jax
@@ -75,6 +77,22 @@ def test_a_released_state_opens_and_the_run_goes_on(saved, name):
 def test_a_released_accumulator_opens(saved):
     mean, _ = ox.accumulator().take(saved["accumulator"])
     assert_close(mean["wide"], np.array([2.75 / 4, -1, 0.5]))
+
+
+def test_released_transformations_and_reports_unpickle():
+    saved = pickle.loads((RELEASED / "transformations.pickle").read_bytes())
+    accumulator = ox.accumulator("sum", shape=[None])
+    assert saved["transformations"] == OPTIMIZERS | {"accumulator": accumulator}
+    assert saved["functions"] == {name: getattr(ox, name) for name in saved["functions"]}
+    assert saved["report"] == ox.audit(ox.sgd(0.1), PARAMS)
+    assert saved["updates"]["n"].tolist() == [0, 0]
+
+
+def test_they_unpickle_before_the_package_is_imported():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['transformations']['sgd'])"
+    pickled = (RELEASED / "transformations.pickle").read_bytes()
+    result = subprocess.run([sys.executable, "-c", code], input=pickled, capture_output=True)
+    assert result.stdout.strip() == b"sgd(learning_rate=0.1)", result.stderr
 
 
 def test_every_kind_of_state_is_saved_with_its_fields_in_order():
