@@ -1,23 +1,27 @@
 """Checked, fast Optax transformations that train well in half precision."""
 
-from optx_safe._accumulate import accumulate
-from optx_safe._accumulator import accumulator
-from optx_safe._adadelta import adadelta, scale_by_adadelta
-from optx_safe._apply_updates import apply_updates
-from optx_safe._audit import audit
-from optx_safe._check_state import check_state
-from optx_safe._errors import DtypeError, MismatchError, ShapeError, StructureError
-from optx_safe._guard import guard
-from optx_safe._has_updated import has_updated
-from optx_safe._loss_scaling import loss_scaling, scale_loss
-from optx_safe._mixed_precision import mixed_precision
-from optx_safe._report import Report
-from optx_safe._same_dtype import assert_same_float_dtype
-from optx_safe._sgd import sgd
-from optx_safe._skip_nonfinite import skip_nonfinite
+from optx_safe import _moved
+from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError
+from optx_safe._contract.apply_updates import apply_updates
+from optx_safe._contract.check_state import check_state
+from optx_safe._contract.same_dtype import assert_same_float_dtype
+from optx_safe._diagnostics.audit import audit
+from optx_safe._diagnostics.report import Finding, Leaf, Report
+from optx_safe._readers.has_updated import has_updated
+from optx_safe._transforms.accumulate import accumulate
+from optx_safe._transforms.accumulator import Accumulator, accumulator
+from optx_safe._transforms.adadelta import adadelta, scale_by_adadelta
+from optx_safe._transforms.guard import guard
+from optx_safe._transforms.loss_scaling import loss_scaling, scale_loss
+from optx_safe._transforms.mixed_precision import mixed_precision
+from optx_safe._transforms.sgd import sgd
+from optx_safe._transforms.skip_nonfinite import skip_nonfinite
 
 __all__ = [
+    "Accumulator",
     "DtypeError",
+    "Finding",
+    "Leaf",
     "MismatchError",
     "Report",
     "ShapeError",
@@ -38,3 +42,5 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
 ]
+
+_moved.keep_old_paths()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 
-from optx_safe._dtypes import Record
-from optx_safe._trees import Tree
+from optx_safe._base.dtypes import Record
+from optx_safe._base.trees import Tree
 
 
 class ScaleByAdadeltaState(NamedTuple):

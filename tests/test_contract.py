@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe import _checks
+from optx_safe._contract import checks
 from tests.helpers import TRANSFORMATIONS, assert_close, assert_same_bits, random_like, train
 
 PARAMS = {"a": jnp.array([1.0, 2.0]), "b": jnp.array([3.0, 4.0])}
@@ -148,7 +148,7 @@ def test_disabling_chex_turns_off_only_tree_checks():
 def test_passing_checks_name_no_paths(tx, monkeypatch):
     state = tx.init(PARAMS)
     monkeypatch.setattr(jax.tree_util, "keystr", None)
-    monkeypatch.setattr(_checks, "message", None)
+    monkeypatch.setattr(checks, "message", None)
     assert jax.eval_shape(tx.update, PARAMS, state, PARAMS)[0].keys() == PARAMS.keys()
 
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe import _rounding
+from optx_safe._numerics import rounding as rounders
 from tests.helpers import assert_close, assert_same_bits, make_step, random_like, scan, train
 
 halves = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -28,7 +28,7 @@ def test_rounding_equals_numpy(dtype):
     x = (rng.normal(size=100_000) * 2.0 ** rng.integers(-30, 13, 100_000)).astype(np.float32)
     ties = np.float32(2.0**-25) * np.arange(5000, dtype=np.float32)
     x = np.concatenate([x, ties])
-    found = jax.jit(_rounding.rounded, static_argnums=1)(x, dtype)
+    found = jax.jit(rounders.rounded, static_argnums=1)(x, dtype)
     np.testing.assert_array_equal(found, x.astype(dtype).astype(np.float32))
 
 

@@ -1,0 +1,1 @@
+"""Errors, dtypes, pytrees and arguments."""

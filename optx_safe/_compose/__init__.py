@@ -1,0 +1,1 @@
+"""What transformations are built from."""

@@ -1,0 +1,50 @@
+"""Adding updates to parameters."""
+
+from optx_safe._base.dtypes import dtype_of
+from optx_safe._base.trees import Tree, flatten
+from optx_safe._contract import checks
+from optx_safe._contract.checks import Subject
+from optx_safe._contract.step import as_array, is_absent
+
+_WHO = "apply_updates"
+_UPDATES = Subject(
+    "`updates`",
+    "updates",
+    "the parameters",
+    "parameter is",
+    "Call apply_updates(params, updates), with the first of the two results of `update`.",
+    dtype_remedy=lambda _: (
+        "A cast here would hide the stage that changed the dtype. Find it "
+        "with guard(stage), or mix dtypes on purpose with mixed_precision(tx, grad_dtype=...)."
+    ),
+    shape_remedy="Updates are not broadcast. Pass `params` to `update` to find the gradient "
+    "with the wrong shape.",
+)
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Adds `updates` to `params`, and refuses to cast or broadcast.
+
+    Args:
+        params: The parameters. Leaves that are not updated may be anything.
+        updates: A tree of the same structure. `None` or float0 leaves a parameter as it is.
+
+    Raises:
+        StructureError: If the trees differ.
+        DtypeError: If an update does not have its parameter's dtype.
+        ShapeError: If an update does not have its parameter's shape.
+
+    Examples:
+        >>> params = {"w": jnp.ones(2), "activation": "relu"}
+        >>> optx_safe.apply_updates(params, {"w": jnp.ones(2), "activation": None})
+        {'activation': 'relu', 'w': Array([2., 2.], dtype=float32)}
+    """
+    checks.require_structure(_WHO, _UPDATES, updates, params)
+    weights, treedef = flatten(params)
+    pairs = list(zip(weights, treedef.flatten_up_to(updates), strict=True))
+    stand_ins = treedef.unflatten(weight if is_absent(step) else step for weight, step in pairs)
+    checks.require_alike(_WHO, _UPDATES, stand_ins, params)
+    return treedef.unflatten(
+        weight if is_absent(step) else (as_array(weight) + step).astype(dtype_of(weight))
+        for weight, step in pairs
+    )

@@ -1,0 +1,69 @@
+"""The contract for anyone's transformation."""
+
+from typing import Any
+
+import jax
+import optax
+
+from optx_safe._base.by_value import Transformation, by_value
+from optx_safe._base.dtypes import dtype_of, to_record
+from optx_safe._base.trees import Tree, flatten
+from optx_safe._compose.inner import Inner, trainable
+from optx_safe._contract.expected_grads import check_wrapped_step, differentiated, is_per_example
+from optx_safe._contract.step import check_state_type
+from optx_safe._numerics import devices
+from optx_safe._states import GuardState
+
+
+@by_value
+def guard(
+    inner: optax.GradientTransformation, *, name: str | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Puts any transformation under the contract, at no cost in the compiled step.
+
+    On the way in, gradients must match the parameters. On the way out, updates must match them
+    too, and the state must keep its structure, dtypes and shapes. Results are those of `inner`,
+    bit for bit. Its state is `state.inner_state`.
+
+    Args:
+        inner: Any Optax transformation: a whole optimizer, or one stage of a chain.
+        name: A name for error messages.
+
+    Examples:
+        >>> tx = optx_safe.guard(optax.scale(jnp.float32(-0.1)), name="rate")
+        >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
+        >>> tx.update(params, tx.init(params))
+        Traceback (most recent call last):
+        optx_safe.DtypeError: guard 'rate', around scale(...): 1 of 1 updates it returned differs...
+          w   float32, parameter is bfloat16
+        The inputs were sound; the fault is in this stage. ...
+    """
+    who = "guard" if name is None else f"guard {name!r}"
+    wrapped = Inner(who, inner)
+
+    def init(params: Tree) -> GuardState:
+        dtypes = [*map(dtype_of, flatten(differentiated(params))[0])]
+        state = GuardState(wrapped.tx.init(trainable(params)), to_record(dtypes))
+        return devices.place(state, params)
+
+    def update(
+        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
+    ) -> tuple[Tree, GuardState]:
+        state = check_state_type(who, state, GuardState)
+        per_example = is_per_example(state)
+        grads = jax.tree.map(_one_example, updates) if per_example else updates
+        step = check_wrapped_step(who, grads, differentiated(params), state)
+        if per_example or isinstance(params, optax.LookaheadParams):
+            updates, new = wrapped.tx.update(updates, state.inner_state, params, **extra_args)
+            wrapped.check_updates(updates, grads if params is None else params)
+            wrapped.check_state(state.inner_state, new)
+        else:
+            steps, new = wrapped.update(step, step.grads, state.inner_state, extra_args, exact=True)
+            updates = step.updates(steps)
+        return updates, state._replace(inner_state=new)
+
+    return Transformation(init, update)
+
+
+def _one_example(grads: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(grads.shape[1:], dtype_of(grads))

@@ -1,0 +1,151 @@
+"""Dynamic loss scaling."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optx_safe._base import hyperparams as hyper
+from optx_safe._base.by_value import Transformation, by_value
+from optx_safe._base.dtypes import FLOAT32, INT32, dtype_of, is_half, widened
+from optx_safe._base.errors import DtypeError, message
+from optx_safe._base.trees import Tree, find, flatten, path_names
+from optx_safe._compose.inner import Inner, refuse_rounding_inside
+from optx_safe._contract import checks
+from optx_safe._contract.expected_grads import check_wrapped_step
+from optx_safe._contract.step import check_scalars, check_state_type
+from optx_safe._numerics import devices
+from optx_safe._states import LossScalingState
+from optx_safe._transforms.skip_nonfinite import initial_fields, step_if_finite
+
+_WHO = "loss_scaling"
+# Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.
+_CEILING = 2.0**126
+# The smallest normal float16. From further down, growing back would take too long.
+_FLOOR = 2.0**-14
+_SCALES = hyper.Range("a number from 2**-126 to 2**126", lambda x: 1 / _CEILING <= x <= _CEILING)
+_FACTORS = hyper.Range("a finite number above 1", lambda x: 1 < x < math.inf)
+
+
+@by_value
+def loss_scaling(
+    inner: optax.GradientTransformation,
+    *,
+    init_scale: jax.typing.ArrayLike = 2.0**15,
+    growth_interval: int = 2000,
+    factor: jax.typing.ArrayLike = 2.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Unscales the gradients of a loss that `scale_loss` has scaled, and adapts the scale.
+
+    ```text
+    inner sees     gradient / scale
+    on inf or NaN  skip the step, as skip_nonfinite does; scale /= factor
+    when quiet     scale *= factor, after growth_interval finite steps in a row
+    ```
+
+    The scale, `state.scale`, never backs off below 2**-14 nor grows above 2**126. For float16,
+    put `mixed_precision` around this, so that gradients are unscaled in float32.
+
+    Args:
+        inner: Any Optax transformation.
+        init_scale: The first scale.
+        growth_interval: The number of finite steps before the scale grows.
+        factor: A number above 1. With a power of two, scaling is exact.
+
+    Raises:
+        DtypeError: From `init`, for float16 parameters without `mixed_precision` around this.
+        ValueError: From `init`, if `mixed_precision` is inside this.
+
+    Examples:
+        >>> tx = optx_safe.mixed_precision(optx_safe.loss_scaling(optx_safe.sgd(0.5)))
+        >>> x = jnp.float16(0.5)
+        >>> state = tx.init(x)
+        >>> grad = jax.grad(lambda x: optx_safe.scale_loss(x**2, state))(x)
+        >>> print(float(grad), tx.update(grad, state, x)[0])
+        32768.0 -0.5
+    """
+    wrapped = Inner(_WHO, inner)
+    hyper.check_number(_WHO, "init_scale", init_scale, _SCALES)
+    hyper.check_integer(_WHO, "growth_interval", growth_interval, 1)
+    hyper.check_number(_WHO, "factor", factor, _FACTORS)
+
+    def init(params: Tree) -> LossScalingState:
+        fields = initial_fields(wrapped, params)
+        refuse_rounding_inside(_WHO, fields["inner_state"])
+        _refuse_short_range(params)
+        scale, quiet_steps = jnp.array(init_scale, FLOAT32), jnp.zeros((), INT32)
+        return devices.place(LossScalingState(scale, quiet_steps, **fields), params)
+
+    def update(
+        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
+    ) -> tuple[Tree, LossScalingState]:
+        state = check_state_type(_WHO, state, LossScalingState)
+        state = check_scalars(_WHO, state, scale=FLOAT32, quiet_steps=INT32)
+        step = check_wrapped_step(_WHO, updates, params, state)
+        grads = jax.tree.map(lambda grad: _unscaled(grad, state.scale), step.grads)
+        updates, state = step_if_finite(wrapped, step, grads, state, extra_args)
+
+        finite = state.notfinite_count == 0
+        quiet_steps = optax.safe_increment(state.quiet_steps)
+        grows = quiet_steps >= jnp.asarray(growth_interval, INT32)
+        by = jnp.asarray(factor, FLOAT32)
+        grown = jnp.where(grows, jnp.minimum(state.scale * by, _CEILING), state.scale)
+        shrunk = jnp.maximum(state.scale / by, jnp.minimum(state.scale, _FLOOR))
+        return updates, state._replace(
+            scale=jnp.where(finite, grown, shrunk),
+            quiet_steps=jnp.where(finite & ~grows, quiet_steps, 0),
+        )
+
+    return Transformation(init, update)
+
+
+def scale_loss(loss: jax.typing.ArrayLike, state: optax.OptState) -> jax.Array:
+    """Multiplies `loss`, in at least float32, by the scale of the `loss_scaling` in `state`.
+
+    Args:
+        loss: The loss that is about to be differentiated.
+        state: An optimizer state that holds one `loss_scaling`, at any depth.
+
+    Raises:
+        ValueError: If `state` holds no loss scale, or several.
+
+    Examples:
+        >>> tx = optx_safe.mixed_precision(optx_safe.loss_scaling(optax.adam(1e-3)))
+        >>> optx_safe.scale_loss(jnp.float16(4.0), tx.init(jnp.zeros(2, jnp.float16)))
+        Array(131072., dtype=float32)
+    """
+    found = _scales(state)
+    if len(found) != 1:
+        raise ValueError(
+            f"scale_loss: `state` holds {len(found)} loss scales, expected 1.\n"
+            "Wrap the whole optimizer in loss_scaling once, and call scale_loss(loss, state)."
+        )
+    dtype = widened(dtype_of(loss))
+    return jnp.asarray(loss, dtype) * jnp.asarray(found[0], dtype)
+
+
+def _scales(state: Tree) -> list[jax.Array]:
+    outermost = find(state, LossScalingState)
+    return [scale for found in outermost for scale in (found.scale, *_scales(found.inner_state))]
+
+
+@jax.jit
+def _unscaled(grad: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = grad.astype(widened(grad.dtype))
+    return devices.scaled(wide, 1 / scale.astype(wide.dtype)).astype(grad.dtype)
+
+
+def _refuse_short_range(params: Tree) -> None:
+    dtypes = [*map(dtype_of, flatten(params)[0])]
+    short = [is_half(d) and jnp.finfo(d).minexp > jnp.finfo(FLOAT32).minexp for d in dtypes]
+    if checks.refused((flag, False) for flag in short):
+        columns = zip(path_names(params), dtypes, short, strict=True)
+        raise DtypeError(
+            message(
+                f"{_WHO}: unscaled gradients would underflow again in these parameters' dtype",
+                [(path, str(dtype)) for path, dtype, flag in columns if flag],
+                "Unscale in float32: mixed_precision(loss_scaling(tx)).",
+            )
+        )
