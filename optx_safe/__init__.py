@@ -6,25 +6,47 @@ from optx_safe._contract.apply_updates import apply_updates
 from optx_safe._contract.check_state import check_state
 from optx_safe._contract.same_dtype import assert_same_float_dtype
 from optx_safe._diagnostics.audit import audit
-from optx_safe._diagnostics.report import Finding, Leaf, Report
+from optx_safe._diagnostics.entries import Finding, Leaf
+from optx_safe._diagnostics.report import Report
 from optx_safe._readers.has_updated import has_updated
+from optx_safe._readers.scale_loss import scale_loss
+from optx_safe._states import (
+    AccumulateState,
+    AccumulatorState,
+    AdadeltaState,
+    GuardState,
+    LossScalingState,
+    MixedPrecisionState,
+    ScaleByAdadeltaState,
+    SgdState,
+    SkipNonfiniteState,
+)
 from optx_safe._transforms.accumulate import accumulate
 from optx_safe._transforms.accumulator import Accumulator, accumulator
 from optx_safe._transforms.adadelta import adadelta, scale_by_adadelta
 from optx_safe._transforms.guard import guard
-from optx_safe._transforms.loss_scaling import loss_scaling, scale_loss
+from optx_safe._transforms.loss_scaling import loss_scaling
 from optx_safe._transforms.mixed_precision import mixed_precision
 from optx_safe._transforms.sgd import sgd
 from optx_safe._transforms.skip_nonfinite import skip_nonfinite
 
 __all__ = [
+    "AccumulateState",
     "Accumulator",
+    "AccumulatorState",
+    "AdadeltaState",
     "DtypeError",
     "Finding",
+    "GuardState",
     "Leaf",
+    "LossScalingState",
     "MismatchError",
+    "MixedPrecisionState",
     "Report",
+    "ScaleByAdadeltaState",
+    "SgdState",
     "ShapeError",
+    "SkipNonfiniteState",
     "StructureError",
     "accumulate",
     "accumulator",

@@ -1,8 +1,8 @@
-"""Every state. This is the checkpoint format.
+"""The released states. This is the checkpoint format.
 
 Saved states must open in every later release: do not rename, add, reorder or nest a field,
 and do not move these classes, whose import path pickle stores. `dtypes` is the record of the
-parameters' dtypes from `_dtypes.to_record`. A per-parameter tree holds `None` for frozen leaves.
+parameters' dtypes from `to_record`. A per-parameter tree holds `None` for frozen leaves.
 """
 
 from typing import NamedTuple
@@ -11,39 +11,80 @@ import jax
 
 from optx_safe._base.dtypes import Record
 from optx_safe._base.trees import Tree
+from optx_safe._stages.stage import Stage
 
 
 class ScaleByAdadeltaState(NamedTuple):
-    e_g: Tree  # Moving average of squared gradients.
-    e_x: Tree  # Moving average of squared steps.
+    """The state of `scale_by_adadelta`."""
+
+    e_g: Tree
+    """The moving average of squared gradients."""
+    e_x: Tree
+    """The moving average of squared steps."""
     dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage("scale_by_adadelta", per_param=("e_g", "e_x"), dtypes=self.dtypes)
 
 
 class AdadeltaState(NamedTuple):
+    """The state of `adadelta`: that of `scale_by_adadelta`, and the number of steps."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     e_g: Tree
     e_x: Tree
     dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage("adadelta", per_param=("e_g", "e_x"), dtypes=self.dtypes)
+
 
 class SgdState(NamedTuple):
+    """The state of `sgd`."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    trace: Tree  # `None` without momentum.
+    trace: Tree
+    """The velocity; `None` without momentum."""
     dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage("sgd", per_param=("trace",), dtypes=self.dtypes)
 
 
 class AccumulateState(NamedTuple):
-    mini_step: jax.Array  # Places filled in the open window.
-    gradient_step: jax.Array  # Times the inner transformation has run.
-    dropped: jax.Array  # Stale gradients.
-    total_weight: jax.Array  # Of the open window.
-    inner_ran: jax.Array  # In the last call.
-    acc_grads: Tree  # The weighted sum; scratch space while `mini_step` is 0.
+    """The state of `accumulate`."""
+
+    mini_step: jax.Array
+    """The micro-batches in the open window."""
+    gradient_step: jax.Array
+    """The times that the inner transformation has run."""
+    dropped: jax.Array
+    """The stale gradients."""
+    total_weight: jax.Array
+    """The weight of the open window."""
+    inner_ran: jax.Array
+    acc_grads: Tree
+    """The weighted sum; scratch space while `mini_step` is 0."""
     inner_opt_state: Tree
     dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage(
+            "accumulate",
+            inner="inner_opt_state",
+            per_param=("acc_grads",),
+            exact=True,
+            dtypes=self.dtypes,
+            ran=lambda: self.inner_ran,
+            sums="acc_grads",
+            filled=self.mini_step,
+            window=True,
+        )
+
 
 class AccumulatorState(NamedTuple):
+    """The state of `accumulator`."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     global_step: jax.Array
     dropped: jax.Array
@@ -51,46 +92,81 @@ class AccumulatorState(NamedTuple):
     acc_grads: Tree
     dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage("accumulator", per_param=("acc_grads",), exact=True, dtypes=self.dtypes)
+
 
 class MixedPrecisionState(NamedTuple):
-    residual: Tree  # `None` for wide leaves, and unless rounding is compensated.
-    rounding_key: Tree  # Raw key data, if rounding is stochastic.
+    """The state of `mixed_precision`."""
+
+    residual: Tree
+    """What rounding has left over. `None` for wide leaves, and unless it is compensated."""
+    rounding_key: Tree
+    """Raw key data, if rounding draws random numbers."""
     inner_state: Tree
     dtypes: Record
     grad_dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage(
+            "mixed_precision",
+            inner="inner_state",
+            per_param=("residual",),
+            exact=True,
+            dtypes=self.dtypes,
+            grad_dtypes=self.grad_dtypes,
+            keeps_small_updates=self.residual is not None or self.rounding_key is not None,
+        )
+
 
 class SkipNonfiniteState(NamedTuple):
-    notfinite_count: jax.Array  # Skipped in a row.
+    """The state of `skip_nonfinite`."""
+
+    notfinite_count: jax.Array
+    """The steps skipped in a row."""
     total_notfinite: jax.Array
     inner_ran: jax.Array
     inner_state: Tree
     dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage(
+            "skip_nonfinite",
+            inner="inner_state",
+            dtypes=self.dtypes,
+            ran=lambda: self.inner_ran,
+            skips=True,
+        )
+
 
 class LossScalingState(NamedTuple):
+    """The state of `loss_scaling`: that of `skip_nonfinite`, and the scale."""
+
     scale: jax.Array
-    quiet_steps: jax.Array  # Finite steps since the scale last changed.
+    quiet_steps: jax.Array
+    """The finite steps since the scale last changed."""
     notfinite_count: jax.Array
     total_notfinite: jax.Array
     inner_ran: jax.Array
     inner_state: Tree
     dtypes: Record
 
+    def stage(self) -> Stage:
+        return Stage(
+            "loss_scaling",
+            inner="inner_state",
+            dtypes=self.dtypes,
+            ran=lambda: self.inner_ran,
+            skips=True,
+            loss_scale="scale",
+        )
+
 
 class GuardState(NamedTuple):
+    """The state of `guard`."""
+
     inner_state: Tree
     dtypes: Record
 
-
-ALL_STATES = (
-    ScaleByAdadeltaState,
-    AdadeltaState,
-    SgdState,
-    AccumulateState,
-    AccumulatorState,
-    MixedPrecisionState,
-    SkipNonfiniteState,
-    LossScalingState,
-    GuardState,
-)
+    def stage(self) -> Stage:
+        return Stage("guard", inner="inner_state", dtypes=self.dtypes)

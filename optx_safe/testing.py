@@ -12,8 +12,8 @@ import optax
 from optx_safe._base.differences import Row, tree_rows
 from optx_safe._base.dtypes import dtype_of, is_half, is_key, is_trainable, widened
 from optx_safe._base.errors import message
-from optx_safe._base.trees import Tree, flatten, path_names
-from optx_safe._compose.inner import Inner, trainable
+from optx_safe._base.trees import Tree, flatten, path_names, trainable
+from optx_safe._compose.inner import Inner
 from optx_safe._contract.expected_grads import abstract_grads
 
 __all__ = ["check_transformation"]

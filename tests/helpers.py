@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import optx_safe as ox
 
@@ -31,10 +33,20 @@ TRANSFORMATIONS = {
 }
 
 
+def needs_jax(version):
+    wanted = tuple(map(int, version.split(".")))
+    return pytest.mark.skipif(jax.__version_info__ < wanted, reason=f"needs JAX {version}")
+
+
+def enable_x64(enabled=True):
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
+
+
 def cases(*kinds):
     return [case for case in CASES if case["kind"] in kinds]
 
 
+@functools.cache  # So that `jit` knows a step that it has traced before.
 def make_step(tx):
     def step(params, state, grads, **extra):
         updates, state = tx.update(grads, state, params, **extra)

@@ -30,3 +30,7 @@ def test_adds_and_keeps_dtypes(variant):
 def test_refuses(updates, error, text, variant):
     with pytest.raises(error, match=text):
         variant(ox.apply_updates)({"w": jnp.ones(3)}, updates)
+
+
+def test_a_parameter_that_is_none_stays_none():
+    assert ox.apply_updates({"a": None, "b": 1.0}, {"a": 1.0, "b": 1.0}) == {"a": None, "b": 2}

@@ -124,3 +124,63 @@ def test_names_stay_text_in_html():
 def test_a_bare_array_does_not_own_counters_and_keys():
     tx = ox.mixed_precision(optax.adam(0.1), rounding="stochastic")
     assert ox.audit(tx, HALF["w"]).leaves[0].state_dtypes == ("float32", "float32")
+
+
+CLIP, ADAM, FROZEN = optax.clip_by_global_norm(1.0), optax.adam(0.01), optax.set_to_zero()
+MIXED = ox.mixed_precision(ox.sgd(1e-4))
+
+
+def lora(trained):
+    return optax.partition(
+        {"trained": trained, "frozen": FROZEN}, {"w": "trained", "base": "frozen"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (optax.chain(CLIP, ox.loss_scaling(ox.sgd(0.1))), "depends-on-loss-scale"),
+        (optax.chain(CLIP, ox.loss_scaling(ox.accumulate(ADAM, 4))), "depends-on-loss-scale"),
+        (
+            optax.chain(optax.add_decayed_weights(0.1), ox.loss_scaling(ADAM)),
+            "depends-on-loss-scale",
+        ),
+        (optax.chain(ox.accumulate(optax.identity(), 4), ADAM), "moves-while-idle"),
+        (optax.chain(ox.accumulate(ADAM, 4), optax.add_decayed_weights(-0.1)), "moves-while-idle"),
+        (optax.chain(optax.MultiSteps(optax.identity(), 4), ADAM), "moves-while-idle"),
+        (optax.chain(ox.skip_nonfinite(CLIP), ADAM), "moves-while-idle"),
+        (ox.loss_scaling(lora(ADAM)), "frozen-but-wrapped"),
+        (ox.accumulate(lora(ADAM), 2), "frozen-but-wrapped"),
+        (ox.loss_scaling(ox.accumulate(optax.chain(CLIP, ADAM), 4)), None),
+        (ox.accumulate(ox.loss_scaling(ADAM), 4), None),
+        (optax.chain(optax.snapshot("norm", optax.tree.norm), ox.loss_scaling(ADAM)), None),
+        (optax.chain(CLIP, ox.accumulate(optax.scale_by_adam(), 4), optax.scale(-0.1)), None),
+        (ox.guard(lora(ox.loss_scaling(ox.accumulate(ADAM, 2)))), None),
+    ],
+)
+def test_wrong_orders_are_found_by_what_they_do(tx, expected):
+    matrix = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+    assert kinds(ox.audit(tx, {"w": matrix, "base": matrix})) == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (ox.mixed_precision(ox.accumulate(lora(ADAM), 4)), [("frozen-but-wrapped", "base")]),
+        (lora(ox.mixed_precision(ox.accumulate(ADAM, 4))), []),
+        (lora(STOCHASTIC), []),
+        (FROZEN, []),
+        (lora(ox.sgd(0.1)), [("half-precision-weights", "w")]),
+        (lora(optax.chain(MIXED, optax.identity(), optax.snapshot("norm", optax.tree.norm))), []),
+        (lora(optax.chain(MIXED, optax.scale(0.5))), [("rounding-not-last", "w")]),
+        (lora(optax.chain(MIXED, optax.add_decayed_weights(-1e-3))), [("rounding-not-last", "w")]),
+    ],
+)
+def test_frozen_half_precision_weights_and_stages_after_rounding(tx, expected):
+    report = ox.audit(tx, {"w": HALF["w"], "base": HALF["w"]})
+    assert [(one.kind, path) for one in report.findings for path, _ in one.leaves] == expected
+
+
+def test_a_name_does_not_make_a_counter_a_parameters_state():
+    tx = optax.inject_hyperparams(optax.sgd)(0.1)
+    assert ox.audit(tx, {"learning_rate": jnp.ones(())}).leaves[0].state_dtypes == ()

@@ -39,3 +39,23 @@ def test_allocates_nothing():
     ox.check_state(optax.adam(0.1), state, params)
     with pytest.raises(ox.StructureError, match=r"trace +missing"):
         ox.check_state(optax.sgd(0.1, 0.9), state, params)
+
+
+def test_missing_leaves_of_a_stateless_optimizer_are_counted():
+    params = [jax.ShapeDtypeStruct((), dtype) for dtype in ["float32", "bfloat16"] * 5000]
+    state = jax.eval_shape(ox.sgd(0.1).init, params)
+    with pytest.raises(ox.StructureError, match="made for 10000 leaves, and there are 9998"):
+        ox.check_state(ox.sgd(0.1), state, params[:-2])
+
+
+def test_names_the_leaf_of_another_dtype_inside_a_partition():
+    tx = optax.partition({"x": ox.sgd(0.1, 0.9), "y": ox.sgd(0.1)}, {"a": "x", "b": "y"})
+    state = tx.init({"a": 1.0, "b": 1.0})
+    with pytest.raises(ox.DtypeError, match=r"b +float16, was float32"):
+        ox.check_state(tx, state, {"a": 1.0, "b": jnp.float16(1)})
+
+
+def test_names_another_grad_dtype():
+    state = ox.mixed_precision(ox.sgd(0.1)).init({"w": 1.0})
+    with pytest.raises(ox.DtypeError, match=r"(?s)gradients of other.*w +float16, was float32"):
+        ox.check_state(ox.mixed_precision(ox.sgd(0.1), grad_dtype="float16"), state, {"w": 1.0})

@@ -10,12 +10,12 @@ import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
 import optx_safe as ox
 import optx_safe.testing
-from optx_safe._states import ALL_STATES
 from tests.helpers import ROOT, assert_close, train
 
 RELEASED = ROOT / "tests/released"
@@ -97,7 +97,8 @@ def test_they_unpickle_before_the_package_is_imported():
 
 def test_every_kind_of_state_is_saved_with_its_fields_in_order():
     # Pickle and Equinox's serialiser go by position, so the order is part of the format.
-    assert {kind.__name__: list(kind._fields) for kind in ALL_STATES} == SIGNATURES["states"]
+    kinds = [name for name in ox.__all__ if name.endswith("State")]
+    assert {name: list(getattr(ox, name)._fields) for name in kinds} == SIGNATURES["states"]
     spelled = str(jax.tree.structure(from_pickle()))
     assert all(f"[{name}]" in spelled for name in SIGNATURES["states"])
 
@@ -131,3 +132,13 @@ def test_released_calls_still_work(name):
 def test_the_snapshot_covers_the_public_names():
     assert set(ox.__all__) >= set(SIGNATURES["names"])
     assert public_functions().keys() == SIGNATURES["functions"].keys()
+
+
+@pytest.mark.parametrize("residual", ["float32", "bfloat16", "float16"])
+def test_a_flagged_residual_opens_and_only_an_oversized_one_is_dropped(residual):
+    # Weights of -100 and 1, after updates of 100.2 and 2**-10.
+    params, state = pickle.loads((RELEASED / "flagged_residuals.pickle").read_bytes())[residual]
+    tx = ox.mixed_precision(optax.identity(), grad_dtype="float32", residual_dtype=residual)
+    ox.check_state(tx, state, params)
+    found, _ = train(tx, params, [jnp.array([2.0**-20, 3.5 * 2.0**-10])], state=state)
+    assert found.tolist() == [2.0**-20, 1 + 2.0**-7]

@@ -141,8 +141,36 @@ def test_disabling_chex_turns_off_only_tree_checks():
         assert train(ox.sgd(1.0, 0.9), jnp.ones(()), [jnp.float16(0.5)])[0] == 0.5
         with pytest.raises(ValueError, match="rho"):
             ox.adadelta(rho=2)
+        with pytest.raises(ox.ShapeError):
+            ox.check_state(ox.adadelta(), ox.adadelta().init(jnp.ones(2)), jnp.ones(3))
+        with pytest.raises(ox.DtypeError):
+            ox.assert_same_float_dtype([1.0, jnp.float16(1)])
+        with pytest.raises(ox.DtypeError):
+            ox.loss_scaling(ox.sgd(1.0)).init(jnp.float16(1))
     finally:
         chex.enable_asserts()
+
+
+def test_chex_is_shown_the_dtypes_shapes_and_structures(tx, monkeypatch):
+    state, seen = tx.init(PARAMS), []
+    monkeypatch.setattr(chex, "assert_equal", lambda *pair: seen.extend(pair))
+    jax.eval_shape(lambda: tx.update(PARAMS, state, PARAMS))
+    assert not any(isinstance(value, bool) for value in seen)
+    assert {np.dtype("float32"), (2,), jax.tree.structure(PARAMS)} <= set(seen)
+
+
+def test_init_takes_abstract_parameters(tx):
+    params = {"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(2)}
+    assert_same_bits(tx.init(jax.eval_shape(lambda: params)), tx.init(params))
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_parameters_may_be_references(name):
+    tx, params = TRANSFORMATIONS[name], {"w": jnp.ones(2, jnp.bfloat16)}
+    refs = jax.tree.map(jax.new_ref, params)
+    expected = tx.update(params, tx.init(params), params)
+    assert_same_bits(tx.update(params, tx.init(refs), refs), expected)
+    assert_close(jax.jit(tx.update)(params, tx.init(refs), refs), expected)
 
 
 def test_passing_checks_name_no_paths(tx, monkeypatch):

@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     make_step,
+    needs_jax,
     random_like,
     train,
 )
@@ -106,7 +107,7 @@ def test_shard_map_communicates_once_a_window(kind, check_vma, variant):
     tx = ox.accumulate(ox.sgd(0.5, 0.9), 3, axis_name="data")
 
     def local_step(w, state, x, mask):
-        grads = jax.grad(loss)(jax.lax.pcast(w, "data", to="varying"), x, mask)
+        grads = jax.grad(loss)(w + 0 * mask[0], x, mask)  # Makes `w` vary, as `pcast` does.
         return make_step(tx)(w, state, grads, weight=mask.sum())
 
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
@@ -124,6 +125,7 @@ def test_shard_map_communicates_once_a_window(kind, check_vma, variant):
     assert [(op, always) for op, _, always in found] == [("all-reduce", False)]
 
 
+@needs_jax("0.10.2")
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -235,3 +237,54 @@ def test_a_misspelt_axis():
     mesh = jax.make_mesh((4,), ("data",))
     with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"is 'dta', but .* are 'data'"):
         tx.init(jnp.ones(2))
+
+
+@pytest.mark.parametrize("between", [optax.chain, ox.guard, lambda tx: tx])
+def test_replicas_under_vmap_skip_together_through_any_stage(between):
+    tx = ox.skip_nonfinite(between(ox.accumulate(ox.sgd(1.0), 2, axis_name="d")))
+    w = jnp.zeros(2)
+    state, step = jax.vmap(tx.init, axis_name="d")(w), jax.vmap(make_step(tx), axis_name="d")
+    for grads in ([1, 3], [5, np.nan], [2, 6]):
+        w, state = step(w, state, jnp.array(grads, jnp.float32))
+    assert (w.tolist(), state.total_notfinite.tolist()) == ([-3, -3], [1, 1])
+
+
+@pytest.mark.parametrize("skip", [ox.skip_nonfinite, ox.loss_scaling])
+def test_a_skip_takes_an_axis_name(skip):
+    tx, w = skip(ox.sgd(1.0), axis_name="d"), jnp.zeros(2)
+    step = jax.vmap(lambda w, g: make_step(tx)(w, tx.init(w), g), axis_name="d")
+    w, state = step(w, jnp.array([1, np.nan]))
+    assert (w.tolist(), state.total_notfinite.tolist()) == ([0, 0], [1, 1])
+
+
+def test_one_replicas_padding_is_no_skip():
+    tx = ox.loss_scaling(optax.chain(ox.accumulate(ox.sgd(1.0), 1, axis_name="data")), init_scale=1)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        w = jax.device_put(0.0, P())
+        state = tx.init(w)
+        step = data_parallel(tx, state, lambda w, s, g, n: make_step(tx)(w, s, g[0], weight=n[0]))
+        w, state = step(w, state, np.float32([1, np.nan, 4, 1]), np.float32([1, 0, 1, 1]))
+    assert (w, state.scale, state.total_notfinite) == (-2, 1, 0)
+
+
+@pytest.mark.parametrize("gradients", [P(), P("x")], ids=["replicated", "sharded"])
+@pytest.mark.parametrize("name", SHARDED)
+def test_sharded_state_for_replicated_weights(name, gradients):
+    tx, plain = SHARDED[name], random_like(jnp.ones((8, 2), jnp.bfloat16), 0)
+    grads = [random_like(plain, seed) for seed in range(1, 4)]
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        start = tx.init(jax.device_put(plain, P("x")))
+        params, state = train(
+            tx, jax.device_put(plain, P()), jax.device_put(grads, gradients), state=start
+        )
+        assert params.sharding.is_fully_replicated
+        assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
+    assert_close((params, state), train(tx, plain, grads), atol=1e-6)
+
+
+@mesh_kinds
+@pytest.mark.parametrize("name", ["adadelta", "compensated"])
+def test_large_leaves_on_a_mesh_do_not_communicate(name, kind):
+    tx, sharding = SHARDED[name], NamedSharding(jax.make_mesh((4,), ("x",), (kind,)), P("x"))
+    params = jax.device_put([jnp.ones((256, 256), jnp.bfloat16)] * 2, sharding)
+    assert not collectives(jax.jit(make_step(tx)).lower(params, tx.init(params), params).compile())

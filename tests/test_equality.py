@@ -6,6 +6,7 @@ import pickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -101,3 +102,12 @@ def test_a_replaced_function_makes_it_someone_elses():
     assert custom != tx and "accumulate(" not in repr(custom)
     skipping = ox.skip_nonfinite(custom)
     assert skipping.update(jnp.nan, skipping.init(0.0))[0] == 0
+
+
+@pytest.mark.parametrize("build", [ox.sgd, ox.adadelta])
+def test_an_argument_edited_later_changes_nothing(build):
+    mask, params, rate = {"w": True}, {"w": jnp.ones(())}, np.array(1.0)
+    tx = build(rate, weight_decay=1.0, weight_decay_mask=mask)
+    mask["w"], rate[...] = False, 0
+    assert tx == build(np.array(1.0), weight_decay=1.0, weight_decay_mask={"w": True})
+    assert tx.update({"w": 0.0}, tx.init(params), params)[0]["w"] < 0

@@ -193,3 +193,19 @@ def test_a_declared_gradient_dtype_is_no_alarm():
         optax.chain(optax.clip(9.0), ox.mixed_precision(ox.sgd(1.0), grad_dtype="float16"))
     )
     assert train(tx, jnp.zeros(()), [jnp.float16(2)])[0] == -2
+
+
+@pytest.mark.parametrize("rounding", ["compensated", "nearest"])
+@pytest.mark.parametrize("second", [jnp.bfloat16, jnp.float16, None])
+@pytest.mark.parametrize("outer", [ox.guard, ox.skip_nonfinite])
+def test_gradient_dtypes_declared_group_by_group(outer, second, rounding):
+    declared = {"first": jnp.bfloat16, "second": second}
+    groups = {
+        name: ox.mixed_precision(ox.sgd(1.0), grad_dtype=dtype, rounding=rounding)
+        for name, dtype in declared.items()
+    }
+    tx, ones = outer(optax.partition(groups, LABELS)), optax.tree.ones_like(PARAMS)
+    grads = {name: one.astype(declared[LABELS[name]] or one.dtype) for name, one in ones.items()}
+    assert_same_bits(train(tx, ones, [grads])[0], optax.tree.zeros_like(PARAMS))
+    with pytest.raises(ox.DtypeError, match=r"b +float32, declared bfloat16"):
+        train(tx, ones, [grads | {"b": ones["b"]}])

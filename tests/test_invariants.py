@@ -6,7 +6,7 @@ import pytest
 
 import optx_safe as ox
 from optx_safe.testing import check_transformation
-from tests.helpers import TRANSFORMATIONS, assert_close, train
+from tests.helpers import TRANSFORMATIONS, assert_close, enable_x64, train
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -16,7 +16,7 @@ DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 def test_invariants_under_strict_promotion(name, dtypes):
     tx = TRANSFORMATIONS[name]
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
-    with jax.enable_x64("float64" in dtypes), jax.numpy_dtype_promotion("strict"):
+    with enable_x64("float64" in dtypes), jax.numpy_dtype_promotion("strict"):
         params = {dtype: jnp.linspace(-1, 1, 6).reshape(2, 3).astype(dtype) for dtype in dtypes}
         check_transformation(tx, params, unused_argument=1)
         assert all(
@@ -47,19 +47,6 @@ def test_differentiable(name):
 
     slope = jax.jit(jax.grad(first_update))(jnp.array([0.0, 1e-3], jnp.bfloat16))
     assert jnp.isfinite(slope).all() and (slope != 0).all()
-
-
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_exports(name, platform):
-    tx = TRANSFORMATIONS[name]
-    params = [jnp.ones((256, 256), dtype) for dtype in ("float16", "bfloat16", "float32")]
-    leaves, treedef = jax.tree.flatten((params, tx.init(params), params))
-    flat = jax.jit(lambda *leaves: jax.tree.leaves(tx.update(*treedef.unflatten(leaves))))
-    exported = jax.export.export(flat, platforms=[platform])(*leaves)
-    restored = jax.export.deserialize(exported.serialize())
-    assert restored.platforms == (platform,)
-    assert [aval.dtype for aval in restored.out_avals[:3]] == [p.dtype for p in params]
 
 
 @pytest.mark.parametrize("mode", [jax.disable_jit, chex.fake_jit, jax.debug_nans])

@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import optx_safe as ox
-from tests.helpers import make_step
+from tests.helpers import make_step, needs_jax
 
+pytestmark = needs_jax("0.10.2")
 SHAPES = [(512, 512), (512, 512), (256, 1024), (1024, 256), (512,)]
 
 
@@ -69,3 +70,14 @@ def test_skipping_around_accumulation_needs_only_the_finiteness_test():
 def test_skipping_needs_no_more_than_optax():
     theirs = temporaries(optax.apply_if_finite(optax.adadelta(1.0), 5))
     assert temporaries(ox.skip_nonfinite(ox.adadelta())) <= theirs
+
+
+@pytest.mark.parametrize("between", [ox.guard, optax.chain, lambda tx: optax.chain(ox.guard(tx))])
+def test_guards_and_chains_add_none(between):
+    def stack(between):
+        window = between(ox.accumulate(between(ox.adadelta()), 8))
+        return between(ox.mixed_precision(between(ox.loss_scaling(window))))
+
+    for extra in ({}, {"weight": 1.0, "flush": False}):
+        found = temporaries(stack(between), jnp.float16, **extra)
+        assert found == temporaries(stack(lambda tx: tx), jnp.float16, **extra) <= 2

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe._numerics import rounding as rounders
+from optx_safe._numerics.rounding import rounded
 from tests.helpers import assert_close, assert_same_bits, make_step, random_like, scan, train
 
 halves = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -28,7 +28,7 @@ def test_rounding_equals_numpy(dtype):
     x = (rng.normal(size=100_000) * 2.0 ** rng.integers(-30, 13, 100_000)).astype(np.float32)
     ties = np.float32(2.0**-25) * np.arange(5000, dtype=np.float32)
     x = np.concatenate([x, ties])
-    found = jax.jit(rounders.rounded, static_argnums=1)(x, dtype)
+    found = jax.jit(rounded, static_argnums=1)(x, dtype)
     np.testing.assert_array_equal(found, x.astype(dtype).astype(np.float32))
 
 
@@ -64,7 +64,9 @@ def test_weights_track_the_rounded_float64_sum(dtype):
     updates = rng.normal(1e-5, 1e-4, (2000, 4096)).astype(np.float32)
     params, state = scan(adding(), start, updates)
     exact = wide(start) + wide(updates).sum(0)
-    assert np.abs(wide(params) + wide(state.residual) - exact).max() < 1e-7
+    error = np.abs(wide(params) + wide(state.residual) - exact)
+    # Near zero, an update outgrows its weight, and its own rounding is lost.
+    assert error[np.abs(wide(start)) > 0.1].max() < 2**-22 and error.max() < 1e-5
     assert np.mean(wide(params) == wide(exact.astype(dtype))) > 0.999
 
 
@@ -78,11 +80,64 @@ def test_half_residuals(dtype, residual):
     assert_close(wide(params) - wide(start), np.full(2, 500 * step), rtol=0.05)
 
 
-def test_a_miss_is_carried_through_idle_and_tiny_steps(variant):
-    params, state = train(adding(), jnp.bfloat16(1), [-0.999, 0.0], variant)
-    assert params == 0  # -0.999 is -1 in bfloat16.
-    params, _ = train(adding(), params, [1e-9], variant, state)
-    assert params == jnp.bfloat16(0.001)
+@halves
+@pytest.mark.parametrize("residual", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_residual_is_at_most_half_of_the_last_place(dtype, residual):
+    rng, tx = np.random.default_rng(0), adding(residual_dtype=residual)
+    params = random_like(jnp.zeros(5000, dtype), 0)
+    state, info = tx.init(params), jnp.finfo(dtype)
+    for size in (1e-4, 1e-2, 1.0, 1e-3):
+        update = -wide(params) * 0.999 if size == 1 else rng.normal(0, size, 5000)
+        params, state = train(tx, params, [np.float32(update)], state=state)
+        power = 2 ** np.floor(np.log2(np.maximum(np.abs(wide(params)), float(info.tiny))))
+        scale = 1024 if residual == jnp.float16 else 1
+        assert (np.abs(wide(state.residual)) / scale <= power * float(info.eps) / 2).all()
+
+
+def test_a_pruned_weight_does_not_come_back(variant):
+    _, state = train(adding(), jnp.bfloat16(-100), [100.2], variant)
+    assert train(adding(), jnp.bfloat16(0), [1e-6], variant, state)[0] == jnp.bfloat16(1e-6)
+
+
+def test_a_constraint_acts_on_the_true_weight(variant):
+    tx = ox.mixed_precision(optax.chain(ox.sgd(1.0), optax.keep_params_nonnegative()))
+    grads = [jnp.bfloat16(g) for g in (2.0**-10, 2, -(2.0**-12))]
+    assert train(tx, jnp.bfloat16(1), grads, variant)[0] == 2.0**-12
+
+
+def test_decay_acts_on_the_true_weight():
+    tx = ox.mixed_precision(ox.sgd(1.0, weight_decay=1e-3))
+    params, state = scan(tx, jnp.bfloat16(1), jnp.zeros(300, jnp.bfloat16))
+    assert_close(wide(params) + wide(state.residual), 0.999**300, rtol=1e-6)
+
+
+NARROW = [name for name in dir(jnp) if name.startswith(("float8_", "float4_"))]
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrower_dtypes_train_or_are_refused(name):
+    tx, start = ox.mixed_precision(ox.sgd(0.01)), jnp.full(2, 2, name)
+    if name == "float8_e8m0fnu":
+        with pytest.raises(ox.DtypeError, match="neither a zero nor a negative"):
+            tx.init(start)
+        return
+    assert wide(scan(tx, start, jnp.ones((100, 2), name))[0]).tolist() == [1, 1]
+    tx = ox.mixed_precision(ox.sgd(0.01), rounding="stochastic")
+    found = scan(tx, jnp.full(4000, 2, name), jnp.ones((100, 4000), name))[0]
+    assert abs(wide(found).mean() - 1) < 0.05
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_stochastic_rounding_does_not_overflow(sign):
+    largest = jnp.full(1000, sign * 65504, jnp.float16)
+    found, _ = train(adding(rounding="stochastic"), largest, [jnp.full(1000, sign * 1.0)])
+    assert_same_bits(found, largest)
+
+
+def test_a_key_means_the_same_under_either_threefry_setting():
+    flips = coin_flips(1)
+    with jax.threefry_partitionable(False):
+        np.testing.assert_array_equal(coin_flips(1), flips)
 
 
 @halves
@@ -201,6 +256,17 @@ def test_grad_dtype_is_what_gets_checked(param, grad):
     assert_same_bits(train(tx, one, [one.astype(grad)])[0], one / 2)
     with pytest.raises(ox.DtypeError, match=f"{param}, declared {grad}"):
         train(tx, one, [one])
+
+
+def test_grad_dtype_may_be_a_tree(variant):
+    params = {"layer": {"a": jnp.ones(()), "b": jnp.ones(())}, "norm": jnp.ones(())}
+    grads = {"layer": optax.tree.cast(params["layer"], jnp.bfloat16), "norm": params["norm"]}
+    tx = ox.guard(ox.mixed_precision(ox.sgd(0.5), grad_dtype={"layer": jnp.bfloat16, "norm": None}))
+    assert_same_bits(train(tx, params, [grads], variant)[0], optax.tree.scale(0.5, params))
+    with pytest.raises(ox.DtypeError, match=r"layer/a +float32, declared bfloat16"):
+        train(tx, params, [params], variant)
+    with pytest.raises(ox.StructureError, match="`grad_dtype` is not a prefix"):
+        tx.init({"other": 1.0})
 
 
 def test_missing_params():

@@ -1,13 +1,12 @@
 """Runs recorded from TensorFlow, Keras, PyTorch, Paddle and Optax."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import optx_safe as ox
-from tests.helpers import cases, make_step
+from tests.helpers import cases, enable_x64, make_step
 
 
 def like_the_peer(case):
@@ -28,7 +27,7 @@ def like_the_peer(case):
 
 @pytest.mark.parametrize("case", cases("adadelta", "sgd"), ids=lambda case: case["id"])
 def test_optimizer(case, variant):
-    with jax.enable_x64(case["dtype"] == "float64"):
+    with enable_x64(case["dtype"] == "float64"):
         tx = like_the_peer(case)
         params = jnp.asarray(case["params"], case["dtype"])
         state, step = tx.init(params), variant(make_step(tx))
@@ -39,7 +38,7 @@ def test_optimizer(case, variant):
 
 @pytest.mark.parametrize("case", cases("accumulator"), ids=lambda case: case["id"])
 def test_accumulator(case, variant):
-    with jax.enable_x64(case["dtype"] == "float64"):
+    with enable_x64(case["dtype"] == "float64"):
         acc = ox.accumulator(case["reduction"].lower(), dtype=case["dtype"], shape=case["shape"])
         first = next(op["grad"] for op in case["ops"] if op["op"] == "apply")
         state = acc.init(jnp.asarray(first, case["dtype"]))

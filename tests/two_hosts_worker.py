@@ -11,7 +11,7 @@ import optx_safe as ox
 
 # By step, device and weight. One device overflows once.
 GRADS = np.random.default_rng(0).normal(size=(5, 4, 3)).astype(np.float32)
-GRADS[1, 3, 0] = np.inf
+GRADS[1, 2, 0] = np.inf
 WEIGHTS = np.arange(20, dtype=np.float32).reshape(5, 4) % 7
 
 

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx_safe._base.dtypes import dtype_of, is_key
-from optx_safe._base.hyperparams import is_traced
+from optx_safe._base.dtypes import dtype_of, is_key, is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=tuple[Any, ...])
@@ -82,6 +81,7 @@ def by_value(factory: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> T:
+        args, kwargs = jax.tree.map(_snapshot, (args, kwargs))
         functions: Any = factory(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
@@ -89,10 +89,16 @@ def by_value(factory: Callable[P, T]) -> Callable[P, T]:
         methods = (_Method(f, recipe, field) for field, f in functions._asdict().items())
         return type(functions)(*methods)
 
+    build.__module__ = "optx_safe"  # Pickles then name the public path, which cannot move.
     return build
 
 
-def recipe_of(tx: Any) -> Recipe | None:
+def _snapshot(leaf: Any) -> Any:
+    """Mapping copies the containers too, so a later edit to an argument changes nothing."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _recipe_of(tx: Any) -> Recipe | None:
     """The call that built `tx`, unless someone has since replaced one of its functions."""
     functions = tx if isinstance(tx, tuple) else (tx.init, tx.update)
     first, *others = (getattr(function, "recipe", None) for function in functions)
@@ -101,7 +107,7 @@ def recipe_of(tx: Any) -> Recipe | None:
 
 def describe(tx: Any) -> str:
     """Our own call, or the name of the function that built anyone else's transformation."""
-    if recipe := recipe_of(tx):
+    if recipe := _recipe_of(tx):
         return repr(recipe)
     name = getattr(tx.update, "__qualname__", type(tx).__name__)
     return f"{name.partition('.')[0]}(...)"
@@ -130,8 +136,8 @@ class _Same:
 
 
 def _frozen(name: str, value: Any) -> Hashable:
-    if name.endswith("dtype") and value is not None:
-        return jnp.dtype(value).name
+    if name.endswith("dtype"):
+        value = jax.tree.map(lambda dtype: jnp.dtype(dtype).name, value)
     leaves, treedef = jax.tree.flatten(value)
     return treedef, tuple(map(_frozen_leaf, leaves))
 

@@ -32,6 +32,26 @@ def dtype_of(leaf: Any) -> Dtype:
     return dtype if is_key(dtype) else type(leaf).__name__
 
 
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def as_array(leaf: Any) -> Any:
+    """A JAX array for anything that holds numbers. `None` and abstract leaves stay as they are."""
+    if isinstance(leaf, jax.Ref):
+        return leaf[...]
+    kept = leaf is None or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return leaf if kept else jnp.asarray(leaf)
+
+
+def cast(leaf: Any, dtype: Dtype) -> Any:
+    if leaf is None or leaf.dtype == dtype:
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
+    return leaf.astype(dtype)
+
+
 def shape_of(leaf: Any) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
 
@@ -73,9 +93,9 @@ def overridden(dtype: Dtype, override: Dtype | None) -> Dtype:
     return override if override is not None and is_real_float(dtype) else dtype
 
 
-def storage_dtypes(dtypes: Sequence[Dtype], requested: Dtype | None = None) -> list[Dtype]:
-    """The dtype of a per-parameter buffer for each of `dtypes`."""
-    return [overridden(widened(dtype), requested) for dtype in dtypes]
+def storage_dtype(dtype: Dtype, requested: Dtype | None = None) -> Dtype | None:
+    """The dtype of the buffer that a parameter of `dtype` gets. A frozen one gets none."""
+    return overridden(widened(dtype), requested) if is_trainable(dtype) else None
 
 
 def scalar_dtype(dtypes: Sequence[Dtype]) -> Dtype:

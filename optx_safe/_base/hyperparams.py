@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx_safe._base.dtypes import Dtype, dtype_of, is_half, is_numeric, is_real_float, shape_of
+from optx_safe._base.dtypes import (
+    Dtype,
+    dtype_of,
+    is_half,
+    is_key,
+    is_numeric,
+    is_real_float,
+    is_traced,
+    shape_of,
+)
 from optx_safe._base.errors import DtypeError
 
 # A Python number, or an array of shape ().
@@ -23,10 +32,6 @@ class Range(NamedTuple):
 NON_NEGATIVE = Range("a finite number of at least 0", lambda x: 0 <= x < math.inf)
 POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
 UNIT_INTERVAL = Range("a number from 0 to 1", lambda x: 0 <= x <= 1)
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def known_value(value: Scalar) -> Any:
@@ -85,6 +90,14 @@ def check_choice(who: str, name: str, value: Any, choices: Sequence[str]) -> Non
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{who}: `{name}` must be one of {listed}, got {value!r}.")
+
+
+def check_key(who: str, key: Any) -> None:
+    dtype, shape = dtype_of(key), shape_of(key)
+    raw = dtype == jnp.uint32 and len(shape) == 1
+    single = not shape and (is_key(dtype) or getattr(dtype, "kind", None) in ("i", "u"))
+    if not (key is None or raw or single):
+        raise ValueError(f"{who}: `key` must be one PRNG key or an integer, got {key!r:.80}.")
 
 
 def float_dtype(

@@ -1,16 +1,27 @@
 """Pytree helpers. `None` counts as a leaf, so that frozen leaves keep their place."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
-from optx_safe._base.dtypes import is_array
+from optx_safe._base.dtypes import (
+    Record,
+    as_array,
+    cast,
+    dtype_of,
+    is_array,
+    is_trainable,
+    to_record,
+    widened,
+)
 
 Tree = Any
 TreeDef = Any
 Path = tuple[Any, ...]
-T = TypeVar("T")
+# One entry for each leaf of the parameters; `None` where there is nothing for that leaf.
+Leaves = list[Any]
+Shape = tuple[int, ...]
 
 
 def is_none(node: Any) -> bool:
@@ -33,24 +44,34 @@ def path_names(tree: Tree) -> list[str]:
     return [path_name(path) for path in key_paths(tree)]
 
 
-def find(tree: Tree, kind: type[T] | tuple[type[T], ...]) -> list[T]:
-    """The outermost nodes of type `kind`, in leaf order."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+def by_path(tree: Tree) -> dict[Path, Any]:
+    """The leaves of `tree`. A path stays the same when `optax.partition` hides other leaves."""
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=is_none))
 
 
-def owners(state: Tree, params: Tree) -> list[int | None]:
-    """For each leaf of any optimizer's state, the index of its parameter, if it has one.
+def map_leaves(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    return jax.tree.map(function, tree, *rest, is_leaf=is_none)
 
-    Per-parameter state mirrors the parameter tree, so its path ends in the parameter's.
-    """
-    index = {path: i for i, path in enumerate(key_paths(params))}
 
-    def owner(path: Path) -> int | None:
-        endings = (path[start:] for start in range(len(path) + 1))
-        return next((index[ending] for ending in endings if ending in index), None)
+def record_of(params: Tree) -> Record:
+    return to_record([*map(dtype_of, flatten(params)[0])])
 
-    return [owner(path) for path in key_paths(state)]
+
+def trainable(params: Tree) -> Tree:
+    """`params` as arrays, with `None` for the leaves that cannot be trained."""
+    return map_leaves(lambda x: as_array(x) if is_trainable(dtype_of(x)) else None, params)
+
+
+def widen(tree: Tree) -> Tree:
+    """`tree` with its half-precision leaves in float32."""
+    return jax.tree.map(lambda leaf: cast(leaf, widened(dtype_of(leaf))), tree)
+
+
+def spread_prefix(prefix: Tree, tree: Tree) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` above it. Raises `ValueError` if none is."""
+    values, treedef = flatten(prefix)
+    parts = treedef.flatten_up_to(tree)
+    return [value for value, part in zip(values, parts, strict=True) for _ in flatten(part)[0]]
 
 
 def split_arrays(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:

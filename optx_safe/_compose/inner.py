@@ -1,6 +1,8 @@
 """How every wrapper starts and runs the transformation inside it."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +10,25 @@ import jax.numpy as jnp
 import optax
 
 from optx_safe._base.by_value import describe
-from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_array, is_half
+from optx_safe._base.dtypes import dtype_of, from_record, is_array, is_half, shape_of
 from optx_safe._base.errors import MismatchError
-from optx_safe._base.trees import Tree, abstract_call, find, flatten, key_paths, owners
-from optx_safe._contract import checks
+from optx_safe._base.trees import (
+    Leaves,
+    Tree,
+    abstract_call,
+    flatten,
+    key_paths,
+    map_leaves,
+    trainable,
+)
+from optx_safe._contract import checks, keywords
 from optx_safe._contract.checks import Subject
-from optx_safe._contract.step import Leaves, Step, trainable_leaves
+from optx_safe._contract.expected_grads import declaring
+from optx_safe._contract.step import LeafStep, Step
 from optx_safe._contract.subjects import STATE
+from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
-from optx_safe._states import MixedPrecisionState
+from optx_safe._stages import ownership, walk
 
 _FIX_THE_STAGE = "The inputs were sound; the fault is in this stage."
 _WIDEN_THE_STAGE = (
@@ -46,6 +58,9 @@ _STATE_FOR_GRADS = STATE._replace(
 )
 
 
+_SCRATCH = object()
+
+
 class Inner:
     """Anyone's transformation, held to the contract."""
 
@@ -59,39 +74,37 @@ class Inner:
         self.stage = f"{who}, around {describe(tx)}"
         self.tx = optax.with_extra_args_support(tx)
 
-    def init(self, params: Tree) -> Tree:
-        """The inner state. Frozen leaves are hidden from it, and it has no weak types."""
-        return jax.tree.map(_strong, self.tx.init(trainable(params)))
+    def init(self, params: Tree, *, exact: bool = False) -> Tree:
+        """The inner state. Frozen leaves are hidden from it. Unless `exact`, no type is weak."""
+        params = trainable(params)
+        state = self.tx.init(params)
+        if not exact:
+            state = jax.tree.map(_strong, state)
+        if not devices.traced_on_mesh(params):
+            return state
+        weights = flatten(params)[0]
 
-    def update(
-        self,
-        step: Step,
-        grads: Leaves,
-        state: Tree,
-        extra_args: dict[str, Any],
-        *,
-        exact: bool = False,
-    ) -> tuple[Leaves, Tree]:
+        def beside_its_weight(i: int, part: Tree) -> Tree:
+            return jax.tree.map(lambda leaf: devices.sharded_like(leaf, weights[i]), part)
+
+        return self.map_owned(beside_its_weight, params, state)
+
+    def map_owned(self, function: Callable[..., Any], params: Tree, *states: Tree) -> Tree:
+        """Replaces each per-parameter part of a state by `function(leaf index, *parts)`."""
+        return ownership.map_owned(function, self.tx.init, params, *states)
+
+    def update(self, step: Step, state: Tree, *, exact: bool = False) -> tuple[Leaves, Tree]:
         """One inner step. With `exact`, nothing is cast, so update dtypes must match too."""
-        params = None if step.params is None else step.tree(step.params)
-        some_sit_out = any(map(step.sits_out, range(len(grads))))
-        filled = _with_zeros(step, grads, state) if some_sit_out else grads
-        try:
-            updates, new_state = self.tx.update(step.tree(filled), state, params, **extra_args)
-        except MismatchError:
-            raise
-        except Exception:
-            self._blame_inputs(step, filled, state)
-            raise
-        if some_sit_out:
-            new_state = _keep_frozen(step, state, new_state)
-        try:
-            leaves = self._check_updates(step, grads, updates, exact)
-            self.check_state(state, new_state)
-        except MismatchError:
-            self._blame_inputs(step, filled, state)
-            raise
-        return leaves, new_state if exact else jax.tree.map(_strong, new_state)
+        run = functools.partial(self._run, step, state, exact)
+        if not any(leaf.left_out for leaf in step.leaves):
+            return run(step.grads, step.keywords)
+        with contextlib.suppress(Exception):
+            return run(step.grads, step.keywords)
+        # Many of Optax's stages fail on `None`. They get zeros, and ours among them are told.
+        paths = zip(key_paths(step.tree(step.grads)), step.leaves, strict=True)
+        left_out = keywords.LeftOut(frozenset(path for path, leaf in paths if leaf.left_out))
+        told = {keywords.LEFT_OUT: left_out} if walk.outermost(state) else {}
+        return run(self._with_zeros(step, state), {**step.keywords, **told})
 
     def check_state(self, state: Tree, new_state: Tree) -> None:
         checks.require_alike(self.stage, _RETURNED_STATE, new_state, state)
@@ -99,26 +112,46 @@ class Inner:
     def check_updates(self, updates: Tree, params: Tree) -> None:
         checks.require_alike(self.stage, _RETURNED_UPDATES, updates, params)
 
-    def _check_updates(self, step: Step, grads: Leaves, updates: Tree, exact: bool) -> Leaves:
-        checks.require_structure(self.stage, _RETURNED_UPDATES, updates, step.tree(grads))
-        leaves = [
-            None if grad is None else idle_update(grad) if update is None else update
-            for grad, update in zip(grads, step.treedef.flatten_up_to(updates), strict=True)
-        ]
-        expected = [
-            None
-            if leaf is None
-            else jax.ShapeDtypeStruct(shape, dtype if exact else dtype_of(leaf))
-            for leaf, shape, dtype in zip(leaves, step.shapes, step.dtypes, strict=True)
-        ]
-        self.check_updates(step.tree(leaves), step.tree(expected))
+    def _run(
+        self, step: Step, state: Tree, exact: bool, grads: Leaves, extra_args: keywords.Keywords
+    ) -> tuple[Leaves, Tree]:
+        try:
+            updates, new_state = self.tx.update(step.tree(grads), state, step.params, **extra_args)
+        except MismatchError:
+            raise
+        except Exception:
+            self._blame_inputs(step, grads, state)
+            raise
+        if any(leaf.left_out for leaf in step.leaves):
+            new_state = self._restore_left_out(step, state, new_state)
+        try:
+            leaves = self._checked_updates(step, updates, exact)
+            self.check_state(state, new_state)
+        except MismatchError:
+            self._blame_inputs(step, grads, state)
+            raise
+        return leaves, new_state if exact else jax.tree.map(_strong, new_state)
+
+    def _checked_updates(self, step: Step, updates: Tree, exact: bool) -> Leaves:
+        checks.require_structure(self.stage, _RETURNED_UPDATES, updates, step.tree(step.grads))
+
+        def expected(leaf: LeafStep, update: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype if exact else dtype_of(update))
+
+        leaves = step.map(
+            lambda leaf, update: idle_update(leaf.grad) if update is None else update,
+            step.treedef.flatten_up_to(updates),
+        )
+        self.check_updates(step.tree(leaves), step.tree(step.map(expected, leaves)))
         return leaves
 
     def _blame_inputs(self, step: Step, grads: Leaves, state: Tree) -> None:
         """After a failure: raises if the state never fitted, so that the stage is not blamed."""
-        like, subject = (grads, _STATE_FOR_GRADS) if step.params is None else (step.params, STATE)
+        like, subject = (
+            (step.params, STATE) if step.has_params else (step.tree(grads), _STATE_FOR_GRADS)
+        )
         try:
-            expected = abstract_call(self.init, step.tree(like))
+            expected = abstract_call(self.init, like)
         except Exception:
             return
         try:
@@ -126,47 +159,54 @@ class Inner:
         except MismatchError as error:
             raise error from None
 
+    def _with_zeros(self, step: Step, state: Tree) -> Leaves:
+        likes = [leaf.param for leaf in step.leaves]
 
-def trainable(params: Tree) -> Tree:
-    leaves, treedef = flatten(params)
-    return treedef.unflatten(trainable_leaves(leaves, [*map(dtype_of, leaves)]))
+        def find_like(i: int, part: Tree) -> None:
+            likes[i] = max(
+                jax.tree.leaves((likes[i], part)), key=lambda x: len(shape_of(x)), default=None
+            )
+
+        if not step.has_params:
+            self.map_owned(find_like, step.tree(step.grads), state)
+        return [
+            jnp.zeros_like(like, leaf.grad_dtype)
+            if leaf.left_out and like is not None
+            else leaf.grad
+            for leaf, like in zip(step.leaves, likes, strict=True)
+        ]
+
+    def _restore_left_out(self, step: Step, state: Tree, new_state: Tree) -> Tree:
+        """Gives each leaf that has no gradient its old state back, but not its old sum.
+
+        A sum may hold a closed window, and it is its own stage that knows when to clear it.
+        """
+
+        def without_sums(node: walk.Node) -> Any:
+            if not (field := node.stage.sums):
+                return node.state
+            marked = map_leaves(lambda _: _SCRATCH, getattr(node.state, field))
+            return node.state._replace(**{field: marked})
+
+        def choose(i: int, new: Tree, old: Tree) -> Tree:
+            return old if step.leaves[i].left_out and old is not _SCRATCH else new
+
+        old_state = walk.map_nodes(without_sums, state)
+        return self.map_owned(choose, step.tree(step.grads), new_state, old_state)
 
 
 def _strong(leaf: Any) -> Any:
-    weak = is_array(leaf) and jax.typeof(leaf).weak_type
+    weak = (
+        is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct) and jax.typeof(leaf).weak_type
+    )
     return jnp.asarray(leaf, dtype_of(leaf)) if weak else leaf
 
 
-def _with_zeros(step: Step, grads: Leaves, state: Tree) -> Leaves:
-    """Few of Optax's transformations take `None`, so a leaf that sits out gets zeros."""
-    likes = step.params
-    if likes is None:
-        owned = zip(owners(state, step.tree(grads)), flatten(state)[0], strict=True)
-        by_owner = dict(owned)
-        likes = [by_owner.get(i) for i in range(len(grads))]
-    return [
-        jnp.zeros_like(like, step.grad_dtypes[i]) if step.sits_out(i) and like is not None else grad
-        for i, (grad, like) in enumerate(zip(grads, likes, strict=True))
-    ]
-
-
-def _keep_frozen(step: Step, state: Tree, new_state: Tree) -> Tree:
-    """Gives back its old state to each leaf that sits this step out."""
-    old_leaves, treedef = flatten(state)
-    new = dict(zip(key_paths(new_state), flatten(new_state)[0], strict=True))
-    columns = zip(key_paths(state), old_leaves, owners(state, step.tree(step.grads)), strict=True)
-    return treedef.unflatten(
-        old if owner is not None and step.sits_out(owner) else new.get(path)
-        for path, old, owner in columns
-    )
-
-
 def refuse_rounding_inside(who: str, inner_state: Tree) -> None:
-    """For wrappers whose float32 result would be rounded on its way into `mixed_precision`."""
-    for found in find(inner_state, MixedPrecisionState):
-        dtypes: Sequence[Dtype] = from_record(found.dtypes) + from_record(found.grad_dtypes)
-        if any(map(is_half, dtypes)):
+    """For wrappers whose float32 result would be rounded on its way into a stage that widens."""
+    for _, stage in declaring(inner_state):
+        if any(map(is_half, from_record(stage.dtypes) + from_record(stage.grad_dtypes))):
             raise ValueError(
-                f"{who}: mixed_precision is inside it, so gradients would be rounded to half "
-                f"precision on the way there.\nSwap the two: mixed_precision({who}(tx, ...))."
+                f"{who}: {stage.name} is inside it, so gradients would be rounded to half "
+                f"precision on the way there.\nSwap the two: {stage.name}({who}(tx, ...))."
             )

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dtypes import shape_of
+from optx_safe._base.dtypes import is_traced, shape_of
 from optx_safe._base.errors import StructureError
-from optx_safe._base.hyperparams import Scalar, is_traced, known_value
-from optx_safe._base.trees import Tree, flatten, is_none
-from optx_safe._contract.step import Leaves, Step
+from optx_safe._base.hyperparams import Scalar, known_value
+from optx_safe._base.trees import Leaves, Tree, spread_prefix
+from optx_safe._contract.step import Step
 
 
 def may_decay(weight_decay: Any) -> bool:
@@ -18,16 +18,14 @@ def may_decay(weight_decay: Any) -> bool:
 
 def decayed_weights(step: Step, weight_decay: Any, mask: Tree) -> Leaves:
     """The parameter of each leaf that decays, and `None` for the others."""
-    if step.params is None and may_decay(weight_decay) and not is_traced(weight_decay):
+    if not step.has_params and may_decay(weight_decay) and not is_traced(weight_decay):
         raise ValueError(
             f"{step.who}: `weight_decay` needs the parameters. Call update(grads, state, params)."
         )
-    if step.params is None or not may_decay(weight_decay):
+    if not step.has_params or not may_decay(weight_decay):
         return [None] * len(step.grads)
-    if mask is None:
-        return step.params
-    pairs = zip(step.params, _mask_leaves(step, step.params, mask), strict=True)
-    return [weight if decays else None for weight, decays in pairs]
+    flags = _mask_leaves(step, True if mask is None else mask)
+    return step.map(lambda leaf, decays: leaf.param if decays else None, flags)
 
 
 def rate_unless_undecayed(step: Step, rate: Scalar, weight_decay: Any) -> Scalar:
@@ -35,19 +33,17 @@ def rate_unless_undecayed(step: Step, rate: Scalar, weight_decay: Any) -> Scalar
 
     `inject_hyperparams` traces even the default of 0, so this cannot be refused while tracing.
     """
-    if step.params is None and is_traced(weight_decay):
+    if not step.has_params and is_traced(weight_decay):
         return jnp.where(weight_decay == 0, rate, jnp.nan)
     return rate
 
 
-def _mask_leaves(step: Step, params: Leaves, mask: Tree) -> list[bool]:
-    tree = step.tree(params)
+def _mask_leaves(step: Step, mask: Tree) -> list[bool]:
     # An Equinox module of booleans is callable too, but its leaves are not.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(tree)
-    flags, treedef = jax.tree.flatten(mask, is_leaf=is_none)
+        mask = mask(step.params)
     try:
-        subtrees = treedef.flatten_up_to(tree)
+        flags = spread_prefix(mask, step.params)
     except ValueError as error:
         raise StructureError(
             f"{step.who}: `weight_decay_mask` is not a prefix of the parameters: {error!s:.200}\n"
@@ -58,6 +54,4 @@ def _mask_leaves(step: Step, params: Leaves, mask: Tree) -> list[bool]:
             f"{step.who}: `weight_decay_mask` must hold one constant True or False for each leaf, "
             "not arrays or traced values."
         )
-    return [
-        bool(flag) for flag, part in zip(flags, subtrees, strict=True) for _ in flatten(part)[0]
-    ]
+    return [*map(bool, flags)]

@@ -1,6 +1,6 @@
-"""Gathering a weighted sum of gradients, as `accumulate` and `accumulator` share it."""
+"""A weighted sum of gradients, as a pure value."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -8,67 +8,74 @@ import optax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import INT32, Dtype
-from optx_safe._contract.step import Leaves
+from optx_safe._base.trees import Leaves
+from optx_safe._contract.keywords import checked_flag, checked_weight
 from optx_safe._numerics.kernels import leaf_kernel
 
-REDUCTIONS = ("mean", "sum")
-# A private extra argument of `accumulate`. If it is false, the call changes nothing but may flush.
-COUNTS = "_optx_safe_counts"
+Reduction = Literal["mean", "sum"]
+REDUCTIONS = get_args(Reduction)
 
 
 class Entry(NamedTuple):
-    """How one gradient enters the window."""
+    """How one gradient enters a window. A discarded one is neither fresh nor stale."""
 
-    weight: jax.Array  # 0 for a stale gradient.
+    weight: jax.Array  # 0 unless it is fresh.
     fresh: jax.Array
+    stale: jax.Array
 
 
-def check_weight(who: str, weight: Any) -> None:
-    hyper.check_number(who, "weight", weight, hyper.NON_NEGATIVE, kinds="biufV")
+def entry(
+    who: str, dtype: Dtype, weight: Any, local_step: Any, oldest_step: Any, discard: Any = False
+) -> Entry:
+    """Checks the keywords of one call. A `local_step` below `oldest_step` is stale."""
+    weight = checked_weight(who, weight, dtype)
+    counts, late = ~checked_flag(who, "discard", discard), jnp.asarray(False)
+    if local_step is not None:
+        hyper.check_integer(who, "local_step", local_step, 0)
+        late = jnp.asarray(local_step, INT32) < oldest_step
+    return Entry(jnp.where(counts & ~late, weight, 0), counts & ~late, counts & late)
 
 
-def entry(who: str, weight: Any, local_step: Any, oldest_step: jax.Array, dtype: Dtype) -> Entry:
-    """Checks the arguments of one call. A `local_step` below `oldest_step` is stale."""
-    check_weight(who, weight)
-    weight = jnp.asarray(weight, dtype)
-    if local_step is None:
-        return Entry(weight, jnp.asarray(True))
-    hyper.check_integer(who, "local_step", local_step, 0)
-    fresh = jnp.asarray(local_step, INT32) >= oldest_step
-    return Entry(jnp.where(fresh, weight, 0), fresh)
+class Window(NamedTuple):
+    sums: Leaves
+    weight: jax.Array
+
+    def add(
+        self, grads: Leaves, weight: jax.Array, restart: Any = False, divide_by: Any = None
+    ) -> "Window":
+        """Adds `weight * grads`. The same pass can first clear the sums, and then divide them."""
+        scalars = (weight, restart, divide_by)
+        sums = [
+            None if total is None else _add_leaf(scalars, total, grad).astype(total.dtype)
+            for total, grad in zip(self.sums, grads, strict=True)
+        ]
+        return Window(sums, self.weight + weight)
+
+    def emptied(self) -> "Window":
+        nothing = jnp.zeros_like(self.weight)
+        return self.add([None] * len(self.sums), nothing, restart=True)._replace(weight=nothing)
+
+    def reduced(self, reduction: Reduction) -> Leaves:
+        by = divisor(reduction, self.weight)
+        return [None if total is None else _divide_leaf(by, total) for total in self.sums]
 
 
 def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(condition, optax.safe_increment(count), count)
 
 
-def divisor(reduction: str, total_weight: jax.Array) -> jax.Array:
+def divisor(reduction: Reduction, weight: jax.Array) -> jax.Array:
     """What turns the weighted sum into the result. With no weight the sum is 0, and stays so."""
-    return jnp.where((total_weight != 0) & (reduction == "mean"), total_weight, 1)
-
-
-def gather(
-    sums: Leaves, grads: Leaves, weight: jax.Array, first: Any, divide_by: jax.Array | None = None
-) -> Leaves:
-    """Adds `weight * grads` to `sums`, which are discarded if this is the `first` entry."""
-    scalars = (weight, first, divide_by)
-    return [
-        None if total is None else _gather_leaf(scalars, total, grad).astype(total.dtype)
-        for total, grad in zip(sums, grads, strict=True)
-    ]
-
-
-def divided(sums: Leaves, divide_by: jax.Array) -> Leaves:
-    return [None if total is None else _divide_leaf(divide_by, total) for total in sums]
+    return jnp.where((weight != 0) & (reduction == "mean"), weight, 1)
 
 
 @leaf_kernel
-def _gather_leaf(
+def _add_leaf(
     scalars: tuple[jax.Array, jax.Array, jax.Array | None], total: jax.Array, grad: jax.Array | None
 ) -> jax.Array:
-    weight, first, divide_by = scalars
-    # Selects, not products with 0, so that a NaN is dropped.
-    total = jnp.where(first, 0, total)
+    weight, restart, divide_by = scalars
+    # Selects, not products with 0, so that a NaN is dropped. Adding -0 changes no bit.
+    total = jnp.where(restart, 0, total)
     if grad is not None:
         total += jnp.where(weight == 0, -0.0, weight * grad)
     return total if divide_by is None else total / divide_by

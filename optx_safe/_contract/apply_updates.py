@@ -1,11 +1,14 @@
 """Adding updates to parameters."""
 
-from optx_safe._base.dtypes import dtype_of
+from typing import TypeVar
+
+from optx_safe._base.dtypes import as_array, dtype_of
 from optx_safe._base.trees import Tree, flatten
 from optx_safe._contract import checks
 from optx_safe._contract.checks import Subject
-from optx_safe._contract.step import as_array, is_absent
+from optx_safe._contract.step import is_absent
 
+Params = TypeVar("Params")
 _WHO = "apply_updates"
 _UPDATES = Subject(
     "`updates`",
@@ -22,11 +25,12 @@ _UPDATES = Subject(
 )
 
 
-def apply_updates(params: Tree, updates: Tree) -> Tree:
+def apply_updates(params: Params, updates: Tree) -> Params:
     """Adds `updates` to `params`, and refuses to cast or broadcast.
 
     Args:
-        params: The parameters. Leaves that are not updated may be anything.
+        params: The parameters. Leaves that are not updated may be anything, and `None`
+            stays `None`.
         updates: A tree of the same structure. `None` or float0 leaves a parameter as it is.
 
     Raises:
@@ -41,10 +45,14 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """
     checks.require_structure(_WHO, _UPDATES, updates, params)
     weights, treedef = flatten(params)
-    pairs = list(zip(weights, treedef.flatten_up_to(updates), strict=True))
-    stand_ins = treedef.unflatten(weight if is_absent(step) else step for weight, step in pairs)
+    steps = treedef.flatten_up_to(updates)
+    pairs = [
+        (w, None if w is None or is_absent(step) else step)
+        for w, step in zip(weights, steps, strict=True)
+    ]
+    stand_ins = treedef.unflatten(weight if step is None else step for weight, step in pairs)
     checks.require_alike(_WHO, _UPDATES, stand_ins, params)
     return treedef.unflatten(
-        weight if is_absent(step) else (as_array(weight) + step).astype(dtype_of(weight))
+        weight if step is None else (as_array(weight) + step).astype(dtype_of(weight))
         for weight, step in pairs
     )

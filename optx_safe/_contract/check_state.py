@@ -2,17 +2,18 @@
 
 import optax
 
-from optx_safe._base.differences import leaf_differences
+from optx_safe._base.differences import Difference, path_rows
 from optx_safe._base.dtypes import from_record
-from optx_safe._base.errors import DtypeError, message
-from optx_safe._base.trees import Tree, abstract_call, find, flatten
+from optx_safe._base.errors import DtypeError, StructureError, message
+from optx_safe._base.trees import Tree, abstract_call, path_name
 from optx_safe._contract import checks
 from optx_safe._contract.subjects import STATE
-from optx_safe._states import ALL_STATES
+from optx_safe._stages import ownership, walk
 
 _WHO = "check_state"
 _RESTORED = STATE._replace(
-    remedy="Restore into tx.init(params), with the optimizer and the parameters that were saved."
+    remedy="Restore into tx.init(params), with the optimizer and the parameters that were saved.",
+    always=True,
 )
 
 
@@ -44,10 +45,22 @@ def check_state(tx: optax.GradientTransformation, state: optax.OptState, params:
 
 def _check_recorded_dtypes(state: Tree, expected: Tree, params: Tree) -> None:
     """Another record is another structure, but the user needs to hear about the dtypes."""
-    pairs = zip(find(state, ALL_STATES), find(expected, ALL_STATES), strict=False)
-    for saved, wanted in ((from_record(a.dtypes), from_record(b.dtypes)) for a, b in pairs):
-        whole_tree = len(saved) == len(wanted) == len(flatten(params)[0])
-        if whole_tree and checks.refused(zip(wanted, saved, strict=True)):
-            rows = [leaf.row("was") for leaf in leaf_differences(params, wanted, saved)]
-            headline = f"{_WHO}: `state` was made for parameters of other dtypes"
-            raise DtypeError(message(headline, rows, _RESTORED.remedy))
+    nodes = zip(walk.nodes(state), ownership.covers(expected, params), strict=False)
+    for (_, saved), ((_, wanted), cover) in nodes:
+        if saved.name != wanted.name:
+            return
+        for what, old, new in (
+            ("parameters", from_record(saved.dtypes), from_record(wanted.dtypes)),
+            ("gradients", from_record(saved.grad_dtypes), from_record(wanted.grad_dtypes)),
+        ):
+            if checks.refused([(len(old), len(new))], always=True):
+                headline = (
+                    f"{_WHO}: `state` was made for {len(old)} leaves, and there are {len(new)}"
+                )
+                rows = path_rows(state, expected)
+                raise StructureError(message(headline, rows, _RESTORED.remedy))
+            if len(cover) == len(new) and checks.refused(zip(new, old, strict=True), always=True):
+                leaves = map(Difference, map(path_name, cover), new, old)
+                rows = [leaf.row("was") for leaf in leaves if leaf.found != leaf.expected]
+                headline = f"{_WHO}: `state` was made for {what} of other dtypes"
+                raise DtypeError(message(headline, rows, _RESTORED.remedy))

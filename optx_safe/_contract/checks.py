@@ -1,17 +1,21 @@
-"""The tree checks. chex decides, so `chex.disable_asserts` applies; the wording is ours.
+"""The tree checks. chex compares the dtypes, shapes and structures; the wording is ours.
 
 Paths and messages are built only after chex has refused.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import chex
 
 from optx_safe._base.differences import Difference, leaf_differences, structure_rows
-from optx_safe._base.dtypes import Dtype, dtype_of, shape_of
+from optx_safe._base.dtypes import dtype_of, shape_of
 from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError, message
 from optx_safe._base.trees import Tree, flatten
+
+# What was found and what was expected, for each leaf in order.
+Pairs = Sequence[tuple[Any, Any]]
 
 
 class Subject(NamedTuple):
@@ -24,50 +28,50 @@ class Subject(NamedTuple):
     remedy: str
     dtype_remedy: Callable[[Sequence[Difference]], str] | None = None
     shape_remedy: str | None = None
+    always: bool = False  # See `refused`.
 
 
-def refused(pairs: Iterable[tuple[Any, Any]]) -> bool:
-    """Whether chex finds an unequal pair. A large tree has few distinct pairs."""
+def refused(pairs: Iterable[tuple[Any, Any]], always: bool = False) -> bool:
+    """Whether chex finds an unequal pair. A large tree has few distinct pairs.
+
+    A check that the user asked for by name runs `always`, even after `chex.disable_asserts`.
+    """
+    assert_equal = inspect.unwrap(chex.assert_equal) if always else chex.assert_equal
     try:
         for found, expected in set(pairs):
-            chex.assert_equal(found, expected)
+            assert_equal(found, expected)
     except AssertionError:
         return True
     return False
 
 
 def require_structure(who: str, subject: Subject, found: Tree, expected: Tree) -> None:
-    if refused([(flatten(found)[1] == flatten(expected)[1], True)]):
+    if refused([(flatten(found)[1], flatten(expected)[1])], subject.always):
         headline = f"{who}: {subject.argument} differs in structure from {subject.reference}"
         raise StructureError(message(headline, structure_rows(found, expected), subject.remedy))
 
 
-def require_dtypes(
-    who: str, subject: Subject, tree: Tree, found: Sequence[Dtype], expected: Sequence[Dtype]
-) -> None:
-    if refused(zip(found, expected, strict=True)):
-        wrong = leaf_differences(tree, found, expected)
+def require_dtypes(who: str, subject: Subject, tree: Tree, pairs: Pairs) -> None:
+    if refused(pairs, subject.always):
+        wrong = leaf_differences(tree, pairs)
         remedy = subject.dtype_remedy(wrong) if subject.dtype_remedy else subject.remedy
-        raise _leaf_error(DtypeError, who, subject, "dtype", wrong, len(found), remedy)
+        raise _leaf_error(DtypeError, who, subject, "dtype", wrong, len(pairs), remedy)
 
 
-def require_shapes(
-    who: str, subject: Subject, tree: Tree, found: Sequence[Any], expected: Sequence[Any]
-) -> None:
-    if refused(zip(found, expected, strict=True)):
-        wrong = leaf_differences(tree, found, expected)
+def require_shapes(who: str, subject: Subject, tree: Tree, pairs: Pairs) -> None:
+    if refused(pairs, subject.always):
+        wrong = leaf_differences(tree, pairs)
         remedy = subject.shape_remedy or subject.remedy
-        raise _leaf_error(ShapeError, who, subject, "shape", wrong, len(found), remedy)
+        raise _leaf_error(ShapeError, who, subject, "shape", wrong, len(pairs), remedy)
 
 
 def require_alike(who: str, subject: Subject, found: Tree, expected: Tree) -> None:
     """Refuses a difference in structure, dtype or shape."""
     require_structure(who, subject, found, expected)
-    found_leaves, expected_leaves = flatten(found)[0], flatten(expected)[0]
-    if len(found_leaves) != len(expected_leaves):
-        return  # Only with the checks disabled.
-    for require, aspect in ((require_dtypes, dtype_of), (require_shapes, shape_of)):
-        require(who, subject, found, [*map(aspect, found_leaves)], [*map(aspect, expected_leaves)])
+    # The lengths differ only with the checks disabled.
+    leaves = list(zip(flatten(found)[0], flatten(expected)[0], strict=False))
+    require_dtypes(who, subject, found, [(dtype_of(a), dtype_of(b)) for a, b in leaves])
+    require_shapes(who, subject, found, [(shape_of(a), shape_of(b)) for a, b in leaves])
 
 
 def _leaf_error(

@@ -6,24 +6,52 @@ import jax
 import optax
 import optax.contrib
 
-from optx_safe._base.dtypes import Record, dtype_of, from_record, is_trainable, shape_of, to_record
-from optx_safe._base.trees import Tree, find, flatten
+from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_trainable, shape_of
+from optx_safe._base.trees import Path, Tree, by_path, flatten
+from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.step import Step, check_step
-from optx_safe._states import MixedPrecisionState
+from optx_safe._stages import ownership, walk
 
 
-def grad_record(state: Tree, record: Record) -> Record:
-    """The gradient dtypes that a `mixed_precision` in `state` declares, or else `record`."""
-    for found in find(state, MixedPrecisionState):
-        if from_record(found.dtypes) == from_record(record):
-            return found.grad_dtypes
-    return record
+def declaring(state: Tree) -> list[walk.Node]:
+    """The stages that take gradients in dtypes of their choice, and widen them themselves."""
+    return walk.first(state, lambda stage: stage.grad_dtypes is not None)
 
 
-def check_wrapped_step(who: str, grads: Tree, params: Tree | None, state: Any) -> Step:
+def _grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dtype]:
+    """Each parameter's dtype, unless the first stage that declares one for it says otherwise."""
+    dtypes = {path: dtype_of(leaf) for path, leaf in by_path(params).items()}
+    given = by_path(grads)
+    declared: dict[Path, Dtype] = {}
+    for node, cover in ownership.covers(state, params):
+        if node.stage.grad_dtypes is None:
+            continue
+        own, theirs = from_record(node.stage.grad_dtypes), from_record(node.stage.dtypes)
+        if cover.certain and len(cover) == len(own):
+            declared = dict(zip(cover, own, strict=True)) | declared
+            continue
+        # The state does not show which leaves are this stage's, and it will check them itself.
+        options = set(zip(theirs, own, strict=True))
+        for path in cover:
+            for dtype, option in options:
+                if dtype == dtypes[path] and (grads is None or option == dtype_of(given[path])):
+                    declared.setdefault(path, option)
+    return [*(dtypes | declared).values()]
+
+
+def check_wrapped_step(
+    who: str, grads: Tree, state: Any, params: Tree | None, extra_args: Keywords
+) -> Step:
     """`check_step` for a wrapper that hands gradients on as they are."""
-    declared = grad_record(state.inner_state, state.dtypes)
-    return check_step(who, grads, params, state.dtypes, grad_record=declared)
+    dtypes, (given, treedef) = from_record(state.dtypes), flatten(grads)
+    expected = None
+    if declaring(state) and len(given) == len(dtypes):
+        like = [jax.ShapeDtypeStruct((), d) if is_trainable(d) else None for d in dtypes]
+        found = _grad_dtypes(state, treedef.unflatten(like), grads)
+        expected = [
+            new if is_trainable(old) else old for new, old in zip(found, dtypes, strict=True)
+        ]
+    return check_step(who, grads, state, params, extra_args, grad_dtypes=expected)
 
 
 def differentiated(params: Tree) -> Tree:
@@ -33,15 +61,19 @@ def differentiated(params: Tree) -> Tree:
 
 def is_per_example(state: Tree) -> bool:
     """Whether gradients have a leading batch axis, as `optax.contrib.dpsgd` wants."""
-    return bool(find(state, optax.contrib.DifferentiallyPrivateAggregateState))
+
+    def aggregates(node: Any) -> bool:
+        return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
+
+    return any(map(aggregates, jax.tree.leaves(state, is_leaf=aggregates)))
 
 
 def abstract_grads(state: Tree, params: Tree) -> Tree:
     """The dtypes and shapes of well-formed gradients, with `None` for frozen leaves."""
-    leaves, treedef = flatten(differentiated(params))
-    dtypes = from_record(grad_record(state, to_record([*map(dtype_of, leaves)])))
+    params = differentiated(params)
+    leaves, treedef = flatten(params)
     batch = (2,) if is_per_example(state) else ()
     return treedef.unflatten(
         jax.ShapeDtypeStruct(batch + shape_of(leaf), dtype) if is_trainable(dtype) else None
-        for leaf, dtype in zip(leaves, dtypes, strict=True)
+        for leaf, dtype in zip(leaves, _grad_dtypes(state, params), strict=True)
     )

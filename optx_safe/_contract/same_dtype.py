@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from optx_safe._base.dtypes import FLOAT32, dtype_of, is_real_float
 from optx_safe._base.errors import DtypeError, message
@@ -15,7 +16,7 @@ from optx_safe._contract import checks
 _WHO = "assert_same_float_dtype"
 
 
-def assert_same_float_dtype(tree: Any, dtype: Any = None) -> np.dtype[Any]:
+def assert_same_float_dtype(tree: Any, dtype: DTypeLike | None = None) -> np.dtype[Any]:
     """Checks that all leaves have one real floating-point dtype, and returns it.
 
     Args:
@@ -45,7 +46,7 @@ def assert_same_float_dtype(tree: Any, dtype: Any = None) -> np.dtype[Any]:
     found = [dtype_of(leaf) for leaf in jax.tree.leaves(tree)]
     first = next((i for i, own in enumerate(found) if is_real_float(own)), None)
     common = required if required is not None else FLOAT32 if first is None else found[first]
-    if not checks.refused((own, common) for own in found):
+    if not checks.refused(((own, common) for own in found), always=True):
         return common
 
     paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(tree)]

@@ -1,17 +1,18 @@
 """The contract, applied to the arguments of one `update` call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx_safe._base.differences import leaf_differences
 from optx_safe._base.dtypes import (
+    NOT_AN_ARRAY,
     Dtype,
-    Record,
+    as_array,
+    cast,
     dtype_of,
     from_record,
     is_numeric,
@@ -19,14 +20,15 @@ from optx_safe._base.dtypes import (
     shape_of,
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
-from optx_safe._base.trees import Tree, TreeDef, flatten
-from optx_safe._contract import checks
+from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
+from optx_safe._contract import checks, keywords
 from optx_safe._contract.checks import Subject
+from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.subjects import DECLARED_GRADS, GRADS, PARAMS, STATE
+from optx_safe._numerics import devices
+from optx_safe._numerics.kernels import idle_update
+from optx_safe._stages.stage import Stage
 
-# One entry for each leaf of the parameters; `None` where the leaf is frozen.
-Leaves = list[Any]
-Shape = tuple[int, ...]
 State = TypeVar("State", bound=tuple[Any, ...])
 
 
@@ -41,73 +43,108 @@ def is_absent(leaf: Any) -> bool:
     return getattr(leaf, "dtype", None) is not None and leaf.dtype == jax.dtypes.float0
 
 
-def as_array(leaf: Any) -> Any:
-    kept = leaf is None or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-    return leaf if kept else jnp.asarray(leaf)
+@dataclasses.dataclass(frozen=True)
+class LeafStep:
+    """What one call knows of one parameter."""
+
+    dtype: Dtype
+    grad_dtype: Dtype
+    shape: Shape | None  # Unknown with no gradient, no parameter and no state.
+    grad: Any  # `None` if the leaf is frozen or left out.
+    param: Any  # `None` if the leaf is frozen, or `params` was not passed.
+    given: Any  # The gradient as it was passed.
+
+    @property
+    def left_out(self) -> bool:
+        """Whether the leaf can be trained, but has no gradient in this step."""
+        return self.grad is None and is_trainable(self.dtype)
+
+    def update(self, value: Any) -> Any:
+        """`value` as this leaf's update: in the parameter's dtype and sharding."""
+        if self.grad is not None:
+            return devices.resharded_like(cast(value, self.dtype), self.param)
+        if self.given is None or not is_numeric(self.dtype):
+            return None
+        if not is_absent(self.given):  # Zeros stood in for `None`, and the caller needs an array.
+            return cast(idle_update(self.given), self.dtype)
+        shape = shape_of(self.given)
+        if not all(isinstance(size, int) for size in shape):  # Symbolic, under `jax.export`.
+            shape = ()
+        return np.broadcast_to(np.zeros((), self.dtype), shape).view(NoUpdate)
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """The checked arguments of one call, as lists in leaf order."""
+    """The checked arguments of one call."""
 
     who: str
+    stage: Stage
     treedef: TreeDef
-    dtypes: Sequence[Dtype]
-    grad_dtypes: Sequence[Dtype]
-    shapes: Sequence[Shape | None]
-    grads: Leaves
-    params: Leaves | None
-    given_grads: Leaves
+    leaves: Sequence[LeafStep]
+    has_params: bool
+    keywords: Keywords
 
-    def tree(self, leaves: Leaves) -> Tree:
+    @property
+    def dtypes(self) -> list[Dtype]:
+        return [leaf.dtype for leaf in self.leaves]
+
+    @property
+    def grads(self) -> Leaves:
+        return [leaf.grad for leaf in self.leaves]
+
+    @property
+    def params(self) -> Tree | None:
+        return self.tree([leaf.param for leaf in self.leaves]) if self.has_params else None
+
+    def tree(self, leaves: Sequence[Any]) -> Tree:
         return self.treedef.unflatten(leaves)
 
-    def sits_out(self, i: int) -> bool:
-        """Whether leaf `i` can be trained but has no gradient in this step."""
-        return self.grads[i] is None and is_trainable(self.dtypes[i])
+    def map(self, function: Callable[..., Any], *columns: Sequence[Any]) -> Leaves:
+        """`function(leaf, *entries)` for each leaf that has a gradient, and `None` for the rest."""
+        rows = zip(self.leaves, *columns, strict=True)
+        return [None if row[0].grad is None else function(*row) for row in rows]
 
-    def present(self, leaves: Leaves) -> Leaves:
-        """`leaves`, with `None` wherever this step has no gradient."""
-        pairs = zip(leaves, self.grads, strict=True)
-        return [None if grad is None else leaf for leaf, grad in pairs]
+    def with_grads(self, grads: Leaves) -> "Step":
+        """The step to hand to an inner stage. Leaves that have no gradient get none."""
+        return self.with_leaves(
+            dataclasses.replace(leaf, grad=None if leaf.grad is None else grad)
+            for leaf, grad in zip(self.leaves, grads, strict=True)
+        )
 
-    def updates(self, leaves: Leaves) -> Tree:
-        """The tree to return: each update in its parameter's dtype, and none for frozen leaves."""
-        cast = cast_leaves(self.present(leaves), self.dtypes)
-        columns = zip(cast, self.given_grads, self.dtypes, strict=True)
-        return self.tree([_no_update(g, dtype) if u is None else u for u, g, dtype in columns])
+    def with_leaves(self, leaves: Any) -> "Step":
+        return dataclasses.replace(self, leaves=list(leaves))
+
+    def with_keywords(self, **more: Any) -> "Step":
+        return dataclasses.replace(self, keywords={**self.keywords, **more})
+
+    def updates(self, values: Leaves) -> Tree:
+        """The tree to return."""
+        pairs = zip(self.leaves, values, strict=True)
+        updates = self.tree([leaf.update(value) for leaf, value in pairs])
+        if tap := self.keywords.get(keywords.TAP):
+            tap(self.stage, updates)
+        return updates
 
     def state_leaves(
-        self, field: str, tree: Tree, dtypes: Sequence[Dtype], leading: Shape = ()
+        self, field: str, tree: Tree, stored: Callable[[Dtype], Dtype | None], leading: Shape = ()
     ) -> Leaves:
-        """The checked leaves of a per-parameter field of the state."""
+        """The checked leaves of a per-parameter field. `stored` maps a parameter's dtype to its."""
         named = {field: tree}
         checks.require_structure(self.who, STATE, named, {field: self.tree(self.grads)})
-        leaves = self.treedef.flatten_up_to(tree)
-        expected = [dtype if is_trainable(dtype) else dtype_of(None) for dtype in dtypes]
-        checks.require_dtypes(self.who, STATE, named, [*map(dtype_of, leaves)], expected)
-        found = [*map(shape_of, leaves)]
-        shapes = [
-            own if leaf is None or shape is None else leading + shape
-            for leaf, own, shape in zip(leaves, found, self.shapes, strict=True)
-        ]
-        checks.require_shapes(self.who, STATE, named, found, shapes)
-        return [*map(as_array, leaves)]
-
-
-def cast_leaves(leaves: Leaves, dtypes: Sequence[Dtype]) -> Leaves:
-    pairs = zip(leaves, dtypes, strict=True)
-    return [x if x is None or x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
-
-
-def _no_update(given: Any, dtype: Dtype) -> NoUpdate | None:
-    if given is None or not is_numeric(dtype):
-        return None
-    return np.broadcast_to(np.zeros((), dtype), shape_of(given)).view(NoUpdate)
+        buffers = self.treedef.flatten_up_to(tree)
+        dtypes, shapes = [], []
+        for leaf, buffer in zip(self.leaves, buffers, strict=True):
+            dtype, shape = stored(leaf.dtype), shape_of(buffer)
+            known = buffer is not None and leaf.shape is not None
+            dtypes.append((dtype_of(buffer), NOT_AN_ARRAY if dtype is None else dtype))
+            shapes.append((shape, leading + (leaf.shape or ()) if known else shape))
+        checks.require_dtypes(self.who, STATE, named, dtypes)
+        checks.require_shapes(self.who, STATE, named, shapes)
+        return [*map(as_array, buffers)]
 
 
 def check_state_type(who: str, state: Any, kind: type[State]) -> State:
-    if checks.refused([(isinstance(state, kind), True)]):
+    if checks.refused([(type(state), kind)]):
         raise StructureError(
             f"{who}: `state` is a {type(state).__name__}, expected the {kind.__name__} "
             "that `init` returns.\n"
@@ -119,12 +156,11 @@ def check_state_type(who: str, state: Any, kind: type[State]) -> State:
 def check_scalars(who: str, state: State, **dtypes: Dtype) -> State:
     """Checks the counters of a state, and turns Python or NumPy ones into arrays."""
     scalars = {name: getattr(state, name) for name in sorted(dtypes)}
-    expected = [dtypes[name] for name in scalars]
-    found = [
-        dtype if jax.typeof(scalar).weak_type else dtype_of(scalar)
-        for scalar, dtype in zip(scalars.values(), expected, strict=True)
+    pairs = [
+        (dtypes[name] if jax.typeof(scalar).weak_type else dtype_of(scalar), dtypes[name])
+        for name, scalar in scalars.items()
     ]
-    checks.require_dtypes(who, STATE, scalars, found, expected)
+    checks.require_dtypes(who, STATE, scalars, pairs)
     arrays = {name: jnp.asarray(scalar, dtypes[name]) for name, scalar in scalars.items()}
     return state._replace(**arrays)  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -134,30 +170,30 @@ def check_params(who: str, params: Tree, dtypes: Sequence[Dtype]) -> None:
     leaves = flatten(params)[0]
     _check_leaf_count(who, PARAMS, len(leaves), len(dtypes))
     # Equinox filters hide leaves from `init` or from `update`, so `None` agrees with anything.
-    found = [
-        dtype_of(leaf) if leaf is not None and is_numeric(dtype) else dtype
+    pairs = [
+        (dtype_of(leaf) if leaf is not None and is_numeric(dtype) else dtype, dtype)
         for leaf, dtype in zip(leaves, dtypes, strict=False)
     ]
-    checks.require_dtypes(who, PARAMS, params, found, dtypes[: len(found)])
+    checks.require_dtypes(who, PARAMS, params, pairs)
 
 
 def check_step(
     who: str,
     grads: Tree,
+    state: Any,
     params: Tree | None,
-    record: Record,
+    extra_args: Keywords,
     *,
     like: Tree | None = None,
     leading: int = 0,
-    grad_record: Record | None = None,
+    grad_dtypes: Sequence[Dtype] | None = None,
     subject: Subject = GRADS,
 ) -> Step:
     """Checks gradients against parameters.
 
     Without `params`, the per-parameter state `like` stands in for them, less `leading` axes.
     """
-    dtypes = from_record(record)
-    grad_dtypes = dtypes if grad_record is None else from_record(grad_record)
+    dtypes = from_record(state.dtypes)
     reference, leading = (like, leading) if params is None else (params, 0)
     given, treedef = flatten(grads)
     references = [None] * len(given)
@@ -168,31 +204,40 @@ def check_step(
         check_params(who, params, dtypes)
     _check_leaf_count(who, subject, len(given), len(dtypes))
 
-    present = [None if is_absent(grad) else grad for grad in given]
-    _check_frozen(who, grads, present, dtypes)
-    found = [
-        dtype if grad is None or not is_trainable(dtype) else dtype_of(grad)
-        for grad, dtype in zip(given, grad_dtypes, strict=True)
-    ]
-    declared = grad_dtypes != dtypes
-    checks.require_dtypes(who, DECLARED_GRADS if declared else subject, grads, found, grad_dtypes)
+    leaves = []
+    for grad, other, dtype, grad_dtype in zip(
+        given, references, dtypes, grad_dtypes or dtypes, strict=True
+    ):
+        shape = None if is_absent(grad) else shape_of(grad)
+        if other is not None:
+            shape = shape_of(other)[leading:]
+        param = as_array(other) if params is not None and is_trainable(dtype) else None
+        leaves.append(LeafStep(dtype, grad_dtype, shape, None, param, grad))
+    _check_gradients(who, subject, grads, leaves)
 
-    own = [None if grad is None else shape_of(grad) for grad in present]
-    shapes = [
-        shape if leaf is None else shape_of(leaf)[leading:]
-        for leaf, shape in zip(references, own, strict=True)
-    ]
-    found = [shape if mine is None else mine for mine, shape in zip(own, shapes, strict=True)]
-    checks.require_shapes(who, subject, grads, found, shapes)
-
-    arrays = trainable_leaves(present, dtypes)
-    weights = None if params is None else trainable_leaves(references, dtypes)
-    return Step(who, treedef, dtypes, grad_dtypes, shapes, arrays, weights, given)
+    extra_args = dict(extra_args)
+    left_out = extra_args.pop(keywords.LEFT_OUT, None)
+    paths = key_paths(grads) if left_out else []
+    for i, leaf in enumerate(leaves):
+        stands_in = left_out and paths[i] in left_out.paths
+        if is_trainable(leaf.dtype) and not is_absent(leaf.given) and not stands_in:
+            leaves[i] = dataclasses.replace(leaf, grad=as_array(leaf.given))
+    return Step(who, state.stage(), treedef, leaves, params is not None, extra_args)
 
 
-def trainable_leaves(leaves: Leaves, dtypes: Sequence[Dtype]) -> Leaves:
-    pairs = zip(leaves, dtypes, strict=True)
-    return [as_array(leaf) if is_trainable(dtype) else None for leaf, dtype in pairs]
+def _check_gradients(who: str, subject: Subject, grads: Tree, leaves: Sequence[LeafStep]) -> None:
+    frozen, dtypes, shapes = [], [], []
+    for leaf in leaves:
+        trained, absent = is_trainable(leaf.dtype), is_absent(leaf.given)
+        frozen.append((NOT_AN_ARRAY if trained or absent else dtype_of(leaf.given), NOT_AN_ARRAY))
+        checked = trained and leaf.given is not None
+        dtypes.append((dtype_of(leaf.given) if checked else leaf.grad_dtype, leaf.grad_dtype))
+        shapes.append((leaf.shape if absent else shape_of(leaf.given), leaf.shape))
+    if checks.refused(frozen):
+        raise _frozen_error(who, grads, leaves)
+    declared = any(leaf.grad_dtype != leaf.dtype for leaf in leaves)
+    checks.require_dtypes(who, DECLARED_GRADS if declared else subject, grads, dtypes)
+    checks.require_shapes(who, subject, grads, shapes)
 
 
 def _check_leaf_count(who: str, subject: Subject, found: int, expected: int) -> None:
@@ -203,23 +248,15 @@ def _check_leaf_count(who: str, subject: Subject, found: int, expected: int) -> 
         )
 
 
-def _check_frozen(who: str, grads: Tree, present: Leaves, dtypes: Sequence[Dtype]) -> None:
-    stray = [
-        grad is not None and not is_trainable(dtype)
-        for grad, dtype in zip(present, dtypes, strict=True)
-    ]
-    if not checks.refused((flag, False) for flag in stray):
-        return
-    details = [
-        f"{dtype_of(grad)}, parameter is {dtype if is_numeric(dtype) else 'not a numeric array'}"
-        if flag
-        else ""
-        for grad, dtype, flag in zip(present, dtypes, stray, strict=True)
-    ]
-    rows = [(leaf.path, leaf.found) for leaf in leaf_differences(grads, details, [""] * len(stray))]
-    raise DtypeError(
+def _frozen_error(who: str, grads: Tree, leaves: Sequence[LeafStep]) -> DtypeError:
+    rows = []
+    for path, leaf in zip(path_names(grads), leaves, strict=True):
+        if not (is_trainable(leaf.dtype) or is_absent(leaf.given)):
+            parameter = leaf.dtype if is_numeric(leaf.dtype) else "not a numeric array"
+            rows.append((path, f"{dtype_of(leaf.given)}, parameter is {parameter}"))
+    return DtypeError(
         message(
-            f"{who}: {len(rows)} of {len(stray)} gradients cannot be applied, "
+            f"{who}: {len(rows)} of {len(leaves)} gradients cannot be applied, "
             "because only floating-point parameters can be trained",
             rows,
             "To freeze such a leaf, pass None or the float0 from jax.grad(..., allow_int=True). "

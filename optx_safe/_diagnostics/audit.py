@@ -5,19 +5,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optx_safe._base.by_value import describe
-from optx_safe._base.differences import Row, tree_rows
-from optx_safe._base.dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
-from optx_safe._base.trees import Tree, abstract_call, find, flatten, key_paths, owners, path_names
-from optx_safe._compose.inner import Inner, trainable
+from optx_safe._base.differences import tree_rows
+from optx_safe._base.dtypes import dtype_of, is_array, is_half, shape_of
+from optx_safe._base.trees import (
+    Leaves,
+    Tree,
+    abstract_call,
+    by_path,
+    flatten,
+    key_paths,
+    path_name,
+    path_names,
+    trainable,
+)
+from optx_safe._compose.inner import Inner
 from optx_safe._contract.expected_grads import abstract_grads, differentiated
-from optx_safe._contract.step import Leaves, is_absent
+from optx_safe._contract.step import is_absent
 from optx_safe._diagnostics import findings as wording
-from optx_safe._diagnostics import measure
-from optx_safe._diagnostics.report import Finding, Leaf, Report
-from optx_safe._states import MixedPrecisionState
+from optx_safe._diagnostics import measure, rehearsal
+from optx_safe._diagnostics.entries import Finding, Leaf
+from optx_safe._diagnostics.report import Report
+from optx_safe._stages import ownership, walk
 
 
 def audit(
@@ -25,9 +37,9 @@ def audit(
 ) -> Report:
     """Reports an optimizer's dtypes, its memory and what will go wrong, each with a remedy.
 
-    From shapes alone it allocates nothing. With real `params` and `grads` it also runs the first
-    step, to measure lost updates and non-finite or underflowed gradients. A mismatch is a
-    finding, not an exception.
+    It needs only shapes, and finds a wrong order of stages by running a few steps on a tiny copy
+    of the model. With real `params` and `grads` it also runs the first real step, to measure lost
+    updates and non-finite or underflowed gradients. A mismatch is a finding, not an exception.
 
     Args:
         tx: Any Optax transformation.
@@ -43,7 +55,8 @@ def audit(
         >>> optx_safe.audit(optx_safe.mixed_precision(optax.adam(1e-3)), params).findings
         ()
     """
-    runnable = Inner("audit", tx).tx
+    inner = Inner("audit", tx)
+    runnable = inner.tx
     visible = trainable(params)
     findings: list[Finding] = []
     state = updates = None
@@ -62,9 +75,25 @@ def audit(
         updates, step_findings = _trace_step(runnable, given, state, visible, extra_args)
         findings += step_findings
 
-    leaves = _describe_leaves(differentiated(params), given, differentiated(updates), state)
-    kept = _keeps_small_updates(state, differentiated(visible))
-    findings += _precision_findings(leaves, kept, state, differentiated(visible))
+    weights = differentiated(visible)
+    owned = _owned_state(inner, weights, state)
+    leaves = _describe_leaves(differentiated(params), given, differentiated(updates), owned)
+    kept = _keeps_small_updates(state, weights)
+    seen = (
+        rehearsal.Seen() if updates is None else rehearsal.run(runnable, state, visible, extra_args)
+    )
+    findings += wording.about("half-precision-state", _half_precision_averages(state, owned))
+    lossy = [
+        (leaf.path, leaf.dtype)
+        for leaf, path, safe in zip(leaves, key_paths(weights), kept, strict=True)
+        if leaf
+        and leaf.grad_dtype
+        and is_half(jnp.dtype(leaf.dtype))
+        and not safe
+        and path not in seen.frozen
+    ]
+    findings += wording.about("half-precision-weights", lossy)
+    findings += seen.findings
     if _is_real(given):
         can_step = updates is not None and not mismatches and _is_real(visible)
         lost = measure.lost_shares(runnable, visible, given, kept, extra_args) if can_step else None
@@ -73,7 +102,7 @@ def audit(
 
     return Report(
         optimizer=describe(tx),
-        weights=sum(math.prod(shape_of(leaf)) for leaf in jax.tree.leaves(differentiated(visible))),
+        weights=sum(math.prod(shape_of(leaf)) for leaf in jax.tree.leaves(weights)),
         param_bytes=_bytes(params),
         state_bytes=_bytes(state),
         leaves=tuple(leaf for leaf in leaves if leaf),
@@ -87,7 +116,7 @@ def _bytes(tree: Tree) -> int:
 
 
 def _is_real(tree: Tree) -> bool:
-    return not find(tree, jax.ShapeDtypeStruct)
+    return not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
 
 
 def _without_absent(tree: Tree) -> Tree:
@@ -119,16 +148,18 @@ def _trace_step(
     return updates if flatten(updates)[1] == flatten(params)[1] else None, findings
 
 
-def _describe_leaves(params: Tree, grads: Tree, updates: Tree, state: Tree) -> list[Leaf | None]:
+def _owned_state(inner: Inner, params: Tree, state: Tree) -> list[Leaves]:
+    """The leaves of `state` that belong to each parameter."""
+    owned: list[Leaves] = [[] for _ in flatten(params)[0]]
+    if state is not None:
+        inner.map_owned(lambda i, part: owned[i].extend(jax.tree.leaves(part)), params, state)
+    return owned
+
+
+def _describe_leaves(
+    params: Tree, grads: Tree, updates: Tree, owned: Sequence[Leaves]
+) -> list[Leaf | None]:
     weights = flatten(params)[0]
-    bare = is_array(params)
-    owned: list[Leaves] = [[] for _ in weights]
-    for leaf, owner in zip(flatten(state)[0], owners(state, params), strict=True):
-        # Every path ends in that of a bare array, those of counters and keys too.
-        if bare and not (is_trainable(dtype_of(leaf)) and (leaf.shape or not shape_of(params))):
-            continue
-        if owner is not None and leaf is not None:
-            owned[owner].append(leaf)
     steps = [None] * len(weights) if updates is None else flatten(updates)[0]
     columns = zip(path_names(params), weights, flatten(grads)[0], steps, owned, strict=True)
     return [
@@ -148,49 +179,20 @@ def _describe_leaves(params: Tree, grads: Tree, updates: Tree, state: Tree) -> l
 
 
 def _keeps_small_updates(state: Tree, params: Tree) -> list[bool]:
-    """For each parameter, whether a `mixed_precision` compensates it or rounds it at random."""
-    weights = flatten(params)[0]
-    kept: set[int | None] = set()
-    for found in find(state, MixedPrecisionState):
-        if found.residual is None and found.rounding_key is None:
-            continue
-        mine = owners(found, params)
-        # With no per-parameter state there is nothing to tell which leaves it covers.
-        kept |= set(mine) if set(mine) - {None} else set(range(len(weights)))
-    return [i in kept and is_half(dtype_of(weight)) for i, weight in enumerate(weights)]
+    """For each parameter, whether some stage compensates it or rounds it at random."""
+    covers = ownership.covers(state, params)
+    kept = {path for node, cover in covers if node.stage.keeps_small_updates for path in cover}
+    return [path in kept and is_half(dtype_of(leaf)) for path, leaf in by_path(params).items()]
 
 
-def _precision_findings(
-    leaves: Sequence[Leaf | None], kept: Sequence[bool], state: Tree, params: Tree
-) -> list[Finding]:
-    residual = jax.tree_util.GetAttrKey("residual")
-    columns = zip(
-        path_names(state), key_paths(state), flatten(state)[0], owners(state, params), strict=True
-    )
-    averages = [
-        (name, str(leaf.dtype))
-        for name, path, leaf, owner in columns
-        if owner is not None and is_half(dtype_of(leaf)) and residual not in path
-    ]
-    lossy = [
-        (leaf.path, leaf.dtype)
-        for leaf, weight, safe in zip(leaves, flatten(params)[0], kept, strict=True)
-        if leaf and leaf.grad_dtype and is_half(dtype_of(weight)) and not safe
-    ]
+def _half_precision_averages(state: Tree, owned: Sequence[Leaves]) -> list[tuple[str, str]]:
+    per_param = {id(leaf) for leaves in owned for leaf in leaves}
+    for own, stage in walk.nodes(state):
+        if stage.keeps_small_updates:  # Its residuals are narrow on purpose.
+            fields = [getattr(own, field) for field in stage.per_param]
+            per_param -= {*map(id, jax.tree.leaves(fields))}
     return [
-        *wording.about("half-precision-state", averages),
-        *wording.about("half-precision-weights", lossy),
-        *wording.about("rounding-not-last", _stages_after_rounding(state) if any(kept) else []),
+        (path_name(path), str(leaf.dtype))
+        for path, leaf in by_path(state).items()
+        if id(leaf) in per_param and is_half(dtype_of(leaf))
     ]
-
-
-def _stages_after_rounding(state: Tree) -> list[Row]:
-    """The state of `optax.chain` is a plain tuple, in the order of its stages."""
-    chains = jax.tree.leaves(state, is_leaf=lambda node: type(node) is tuple)
-    rows = []
-    for chain in (node for node in chains if type(node) is tuple):
-        for i, stage in enumerate(chain):
-            if i < len(chain) - 1 and isinstance(stage, MixedPrecisionState):
-                rows.append((f"stage {i + 1} of {len(chain)}", "mixed_precision"))
-            rows += _stages_after_rounding(stage)
-    return rows

@@ -1,17 +1,13 @@
 """Showing a report as text and as HTML."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Callable, Hashable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from optx_safe._base.errors import message
-
-if TYPE_CHECKING:
-    from optx_safe._diagnostics.report import Finding, Leaf, Report
+from optx_safe._diagnostics.entries import Finding, Leaf
 
 _MAX_GROUPS = 12
 _MAX_FINDING_ROWS = 3
@@ -26,10 +22,17 @@ _CELL = "padding:3px 10px;border-bottom:1px solid #8884;background:none;color:in
 _FINDING = "margin:8px 0;padding:6px 10px;border-left:4px solid #e08a00;background:#e08a001f"
 
 
-def as_text(report: Report) -> str:
+class Page(NamedTuple):
+    optimizer: str
+    totals: str
+    leaves: Sequence[Leaf]
+    findings: Sequence[Finding]
+
+
+def as_text(report: Page) -> str:
     table = _table(report.leaves)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [f"audit of {report.optimizer}", _totals(report), ""]
+    lines = [f"audit of {report.optimizer}", report.totals, ""]
     for row in table:
         cells = zip(row, widths, table[0], strict=True)
         padded = (c.ljust(w) if name in _TEXT_COLUMNS else c.rjust(w) for c, w, name in cells)
@@ -40,7 +43,7 @@ def as_text(report: Report) -> str:
     return "\n".join(lines if report.findings else [*lines, "", "No findings."])
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Page) -> str:
     header, *body = _table(report.leaves)
 
     def row(tag: str, cells: Sequence[str]) -> str:
@@ -56,7 +59,7 @@ def as_html(report: Report) -> str:
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.5">'
         f"<div><b>audit of</b> <samp>{escape(report.optimizer)}</samp></div>"
-        f"<div>{escape(_totals(report))}</div>"
+        f"<div>{escape(report.totals)}</div>"
         '<div style="overflow-x:auto">'
         '<table style="border-collapse:collapse;margin:8px 0;color:inherit;font-size:inherit">'
         f"<thead>{row('th', header)}</thead><tbody>{''.join(row('td', r) for r in body)}</tbody>"
@@ -74,14 +77,7 @@ def _finding_html(finding: Finding) -> str:
     )
 
 
-def _totals(report: Report) -> str:
-    return (
-        f"{report.weights:,} weights in {_size(report.param_bytes)}; "
-        f"state {_size(report.state_bytes)}, {report.state_bytes_per_weight:.2f} B/weight"
-    )
-
-
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

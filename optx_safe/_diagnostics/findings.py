@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from optx_safe._base.differences import Row
 from optx_safe._base.errors import MismatchError
-from optx_safe._diagnostics.report import Finding
+from optx_safe._diagnostics.entries import Finding
 
 _WRAP = "Wrap the whole optimizer: mixed_precision(tx)."
 _WORDING = {
@@ -30,8 +30,20 @@ _WORDING = {
         'Use mixed_precision(tx), with "compensated" or "stochastic" rounding.',
     ),
     "rounding-not-last": (
-        "A stage follows mixed_precision; if it scales the rounded updates, the weights freeze",
+        "A later stage changes updates that are already rounded, so small ones are lost again",
         "Put it around the whole chain: mixed_precision(optax.chain(...)).",
+    ),
+    "depends-on-loss-scale": (
+        "The step depends on the loss scale, so some stage sees gradients that are still scaled",
+        "Put every stage inside it: loss_scaling(optax.chain(...)).",
+    ),
+    "moves-while-idle": (
+        "Weights move on steps that are idle or skipped, while has_updated is False",
+        "Put the later stages inside the wrapper, as in accumulate(optax.chain(...), k).",
+    ),
+    "frozen-but-wrapped": (
+        "Frozen weights get state of their own, or their gradients can make a step be skipped",
+        "Put optax.partition outermost, and the wrappers inside the group that is trained.",
     ),
     "lost-updates": (
         "Rounding drops at least half of the first step's updates",

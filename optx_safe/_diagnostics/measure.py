@@ -10,20 +10,18 @@ import numpy as np
 
 from optx_safe._base.differences import Row
 from optx_safe._base.dtypes import (
+    cast,
     dtype_of,
     is_half,
     is_trainable,
     shape_of,
-    storage_dtypes,
     widened,
 )
-from optx_safe._base.trees import Tree, abstract_call, find, flatten
-from optx_safe._compose.inner import trainable
+from optx_safe._base.trees import Leaves, Tree, abstract_call, flatten, trainable, widen
 from optx_safe._contract.expected_grads import abstract_grads, differentiated
-from optx_safe._contract.step import Leaves, cast_leaves
 from optx_safe._diagnostics import findings as wording
-from optx_safe._diagnostics.report import Finding, Leaf
-from optx_safe._states import AccumulateState
+from optx_safe._diagnostics.entries import Finding, Leaf
+from optx_safe._stages import walk
 
 _LOST_ENOUGH = 0.5
 _UNDERFLOWED_ENOUGH = 0.01
@@ -34,18 +32,17 @@ def lost_shares(
 ) -> list[float | None]:
     def first_updates(params: Tree, grads: Tree) -> Leaves:
         state = tx.init(params)
-        flush = {"flush": True} if find(state, AccumulateState) else {}
+        flush = {"flush": True} if walk.windows(state) else {}
         updates = tx.update(grads, state, params, **(flush | extra_args))[0]
         return flatten(differentiated(updates))[0]
 
     actual = intended = first_updates(params, grads)
-    weights, treedef = flatten(params)
-    if any(is_half(dtype_of(weight)) for weight in weights):
+    if any(is_half(dtype_of(weight)) for weight in flatten(params)[0]):
         # An update that underflows in half precision is lost too, and only a wide run shows it.
-        wide = treedef.unflatten(cast_leaves(weights, storage_dtypes([*map(dtype_of, weights)])))
+        wide = widen(params)
         dtypes = [*map(dtype_of, flatten(abstract_grads(abstract_call(tx.init, wide), wide))[0])]
         leaves, grads_def = flatten(trainable(grads))
-        intended = first_updates(wide, grads_def.unflatten(cast_leaves(leaves, dtypes)))
+        intended = first_updates(wide, grads_def.unflatten(map(cast, leaves, dtypes)))
     columns = zip(flatten(differentiated(params))[0], actual, intended, kept, strict=True)
     return [
         None if step is None else 0.0 if safe else _lost_share(weight, step, wanted)

@@ -1,6 +1,7 @@
 """Where state lives on a mesh, and how replicas agree."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -8,17 +9,30 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optx_safe._base.dtypes import Dtype, dtype_of, is_numeric, is_trainable, shape_of
-from optx_safe._base.hyperparams import is_traced
-from optx_safe._base.trees import Tree, flatten, owners
+from optx_safe._base.dtypes import Dtype, as_array, dtype_of, is_numeric, is_traced, shape_of
+from optx_safe._base.trees import Tree, map_leaves
 
 Axes = tuple[Hashable, ...]
+_UNREDUCED_SINCE = (0, 10, 2)
+# Older releases of JAX have these under other names.
+reshard: Callable[..., Any] = getattr(jax, "reshard", None) or jax.sharding.reshard
+_to_varying: Callable[..., Any] = (
+    functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else vars(lax)["pvary"]
+)
 
 
-def zeros_like(leaves: Sequence[Any], dtypes: Sequence[Dtype]) -> list[Any]:
-    """A new buffer for each trainable entry of `dtypes`."""
-    pairs = zip(leaves, dtypes, strict=True)
-    return [jnp.zeros_like(leaf, dtype) if is_trainable(dtype) else None for leaf, dtype in pairs]
+def buffers_like(params: Tree, stored: Callable[[Dtype], Dtype | None]) -> Tree:
+    """Zeros beside each parameter, of the dtype that `stored` gives for its own, if any."""
+
+    def zeros(leaf: Any) -> Any:
+        dtype = stored(dtype_of(leaf))
+        if dtype is None:
+            return None
+        leaf = as_array(leaf)
+        buffer = jnp.zeros_like(leaf, dtype)
+        return sharded_like(buffer, leaf) if traced_on_mesh(leaf) else buffer
+
+    return map_leaves(zeros, params)
 
 
 def full_of_type(like: Any, value: Any) -> jax.Array:
@@ -41,20 +55,18 @@ def mesh_of(params: Tree) -> jax.sharding.AbstractMesh:
     return jax.sharding.get_abstract_mesh() if anchor is None else jax.typeof(anchor).sharding.mesh
 
 
-def place(state: Tree, params: Tree) -> Tree:
-    """Puts a new state on the parameters' mesh: buffers beside their parameter, scalars on all."""
+def traced_on_mesh(params: Tree) -> bool:
     anchor = _on_mesh(params)
-    if anchor is None or jax.typeof(anchor).sharding.mesh.manual_axes:
+    return is_traced(anchor) and not jax.typeof(anchor).sharding.mesh.manual_axes
+
+
+def place(state: Tree, params: Tree) -> Tree:
+    """Puts what is still on one device, such as a new state's counters, on the parameters' mesh."""
+    anchor = _on_mesh(params)
+    if anchor is None or is_traced(anchor) or jax.typeof(anchor).sharding.mesh.manual_axes:
         return state
-    if not is_traced(anchor):
-        everywhere = NamedSharding(anchor.sharding.mesh, PartitionSpec())
-        return jax.tree.map(lambda leaf: _replicated_if_local(leaf, everywhere), state)
-    leaves, treedef = flatten(state)
-    weights = flatten(params)[0]
-    return treedef.unflatten(
-        leaf if owner is None else _sharded_like(leaf, weights[owner])
-        for leaf, owner in zip(leaves, owners(state, params), strict=True)
-    )
+    everywhere = NamedSharding(anchor.sharding.mesh, PartitionSpec())
+    return jax.tree.map(lambda leaf: _replicated_if_local(leaf, everywhere), state)
 
 
 def _replicated_if_local(leaf: Any, everywhere: NamedSharding) -> Any:
@@ -62,7 +74,7 @@ def _replicated_if_local(leaf: Any, everywhere: NamedSharding) -> Any:
     return jax.device_put(leaf, everywhere) if local else leaf
 
 
-def _sharded_like(leaf: Any, weight: Any) -> Any:
+def sharded_like(leaf: Any, weight: Any) -> Any:
     """Zeros depend on nothing, so an automatic mesh has no sharding to propagate to them.
 
     A select that never picks the weight carries it over, and is then compiled away.
@@ -71,6 +83,27 @@ def _sharded_like(leaf: Any, weight: Any) -> Any:
     if not numeric or shape_of(leaf) != shape_of(weight):
         return leaf
     return jnp.where(False, jnp.real(weight).astype(leaf.dtype), leaf)
+
+
+def _explicit_spec(array: Any) -> PartitionSpec | None:
+    if not isinstance(array, jax.Array) or not jax.typeof(array).sharding.mesh.explicit_axes:
+        return None
+    return jax.typeof(array).sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
+
+
+def resharded_like(array: Any, like: Any) -> Any:
+    """On an explicit mesh, `array` laid out as `like` is. They differ if only state is sharded."""
+    spec = _explicit_spec(like)
+    if spec is None or not isinstance(array, jax.Array) or _explicit_spec(array) == spec:
+        return array
+    return reshard(array, NamedSharding(jax.typeof(like).sharding.mesh, spec))
+
+
+def sharded_alike(*arrays: Any) -> list[Any]:
+    """`arrays`, all laid out like the first that is sharded, so that no data moves."""
+    sharded = (array for array in arrays if any(_explicit_spec(array) or ()))
+    like = next(sharded, None)
+    return [resharded_like(as_array(array), like) for array in arrays]
 
 
 def is_bound(axes: Axes) -> bool:
@@ -84,31 +117,41 @@ def is_bound(axes: Axes) -> bool:
 
 def varying_axes(array: Any) -> frozenset[Hashable]:
     """The `shard_map` axes along which `array` may differ between devices."""
-    return jax.typeof(array).manual_axis_type.varying
+    kind = jax.typeof(array)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def varying(array: jax.Array, axes: Axes) -> jax.Array:
     manual = set(axes) & set(jax.sharding.get_abstract_mesh().manual_axes)
     missing = tuple(manual - varying_axes(array))
-    return lax.pcast(array, missing, to="varying") if missing else array
+    return _to_varying(array, missing) if missing else array
 
 
-def agreed(flag: jax.Array, shared: jax.Array, declared: Axes) -> jax.Array:
-    """Whether `flag` holds on all devices that have one copy of `shared` between them."""
+def replica_axes(value: jax.Array, shared: jax.Array, declared: Axes) -> Axes:
+    """The mapped axes along which `value` may differ, although `shared` has one copy."""
     mesh = jax.sharding.get_abstract_mesh()
     axes = [axis for axis in declared if axis not in mesh.manual_axes and is_bound((axis,))]
     for axis in mesh.manual_axes:
         # `pmap` and `check_vma=False` do not track what varies, so anything may.
         tracked = axis in varying_axes(lax.axis_index(axis))
-        if not tracked or axis in varying_axes(flag) - varying_axes(shared):
+        if not tracked or axis in varying_axes(value) - varying_axes(shared):
             axes.append(axis)
-    return lax.pmin(flag.astype(jnp.int32), tuple(axes)) > 0 if axes else flag
+    return tuple(dict.fromkeys(axes))
+
+
+def on_any(flag: jax.Array, axes: Axes) -> jax.Array:
+    return lax.pmax(flag.astype(jnp.int32), axes) > 0 if axes else flag
 
 
 def unreduced_axes(grad: jax.Array) -> Axes:
     """The explicit mesh axes over which `grad` is a sum that has not been carried out."""
     sharding = jax.typeof(grad).sharding
-    return tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
+    axes = tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
+    if axes and jax.__version_info__ < _UNREDUCED_SINCE:
+        raise NotImplementedError(
+            f"Unreduced gradients need JAX 0.10.2 or newer, and this is {jax.__version__}."
+        )
+    return axes
 
 
 def partial_sums(grad: jax.Array, axes: Axes) -> jax.Array:
@@ -129,7 +172,7 @@ def reduced(grad: jax.Array) -> jax.Array:
     if not unreduced_axes(grad):
         return grad
     sharding = jax.typeof(grad).sharding
-    return jax.reshard(grad, NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions)))
+    return reshard(grad, NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions)))
 
 
 def scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
@@ -137,5 +180,5 @@ def scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
     factor = factor.astype(grad.dtype)
     if axes := unreduced_axes(grad):
         mesh = jax.typeof(grad).sharding.mesh
-        factor = jax.reshard(factor, NamedSharding(mesh, PartitionSpec(reduced=frozenset(axes))))
+        factor = reshard(factor, NamedSharding(mesh, PartitionSpec(reduced=frozenset(axes))))
     return grad * factor

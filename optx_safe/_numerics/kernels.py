@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx_safe._base.dtypes import is_trainable, widened
-from optx_safe._base.hyperparams import is_traced
+from optx_safe._base.dtypes import is_traced, is_trainable, widened
 from optx_safe._base.trees import Tree
 from optx_safe._numerics.devices import full_of_type
 
@@ -43,6 +42,11 @@ def idle_update(like: Any) -> jax.Array:
     return full_of_type(like, zero)
 
 
+@jax.jit
+def idle_unless(condition: jax.Array, update: jax.Array) -> jax.Array:
+    return jnp.where(condition, update, idle_update(update))
+
+
 def apply_if(condition: jax.Array, function: Callable[[Tree], Tree], operand: Tree) -> Tree:
     """`function(operand)` if `condition`, else `operand`, in the same buffers."""
     if not is_traced(condition):
@@ -68,10 +72,14 @@ def run_if(
 def _cond(condition: jax.Array, busy: Any, idle: Callable[[Tree], Tree], operand: Tree) -> Tree:
     """`lax.cond`, for a jitted `busy` so that it is traced only once.
 
-    Each compiler copies the buffers on idle steps unless the branches come in the order it likes.
+    The idle branch returns its operand. A compiler lets the result share the operand's buffers
+    only if it meets the branches in one order, and otherwise copies them on every idle step. The
+    GPU compiler's order is the opposite of the others'.
     """
+
+    def on_gpu(operand: Tree) -> Tree:
+        return lax.cond(~condition, idle, busy, operand)
+
     return lax.platform_dependent(
-        operand,
-        cuda=lambda x: lax.cond(~condition, idle, busy, x),
-        default=lambda x: lax.cond(condition, busy, idle, x),
+        operand, cuda=on_gpu, rocm=on_gpu, default=lambda x: lax.cond(condition, busy, idle, x)
     )

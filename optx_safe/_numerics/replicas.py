@@ -10,8 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx_safe._base.dtypes import shape_of
-from optx_safe._base.trees import Tree
-from optx_safe._contract.step import Leaves, Shape
+from optx_safe._base.trees import Shape, Tree
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 
@@ -19,8 +18,13 @@ from optx_safe._numerics.devices import Axes
 class Replicas:
     """Inside `shard_map` a replica sees its own entry; under plain `jit` all are in view."""
 
-    def __init__(self, axis_name: Hashable) -> None:
+    def __init__(self, who: str, axis_name: Hashable) -> None:
+        self._who = who
         self.axes: Axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+    def bound_axes(self) -> Axes:
+        """The axes, if this code is mapped over them. Under plain `jit` there is no need."""
+        return self.axes if self._inside() else ()
 
     def spread(self, zeros: Tree, params: Tree) -> Tree:
         """Gives each leaf of a new state its leading axis."""
@@ -41,17 +45,13 @@ class Replicas:
         """Each entry's part of `weight`, which outside `shard_map` is that of all replicas."""
         return (weight / leading[0])[None]
 
-    def terms(self, grads: Leaves, sums: Leaves) -> Leaves:
-        """Each gradient as terms along the leading axis, which add up to it."""
-        pairs = zip(grads, sums, strict=True)
-        return [None if grad is None else self._terms(grad, total) for grad, total in pairs]
-
     def sum(self, tree: Tree) -> Tree:
         """Adds up the entries of all replicas: the only communication."""
         local = jax.tree.map(lambda leaf: leaf.sum(0), tree)
         return lax.psum(local, self.axes) if self._inside() else local
 
-    def _terms(self, grad: jax.Array, total: jax.Array) -> jax.Array:
+    def terms(self, grad: jax.Array, total: jax.Array) -> jax.Array:
+        """A gradient as terms along the leading axis, which add up to it."""
         if set(devices.unreduced_axes(grad)) == set(self.axes):
             return devices.partial_sums(grad, self.axes)
         return (devices.reduced(grad).astype(total.dtype) / len(total))[None]
@@ -66,7 +66,7 @@ class Replicas:
     def _require_in(self, available: Axes) -> None:
         if not set(self.axes) <= set(available):
             raise ValueError(
-                f"accumulate: `axis_name` is {', '.join(map(repr, self.axes))}, "
+                f"{self._who}: `axis_name` is {', '.join(map(repr, self.axes))}, "
                 f"but the axes here are {', '.join(map(repr, available))}."
             )
 

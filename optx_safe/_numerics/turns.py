@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx_safe._base.hyperparams import is_traced
+from optx_safe._base.dtypes import is_traced
 from optx_safe._numerics.devices import mesh_of
 
 _WORTH_WAITING = 2**16  # Weights in a leaf.
@@ -29,13 +29,14 @@ class Turns:
 
 def _takes_turns(leaf: jax.Array) -> bool:
     # Waiting reads one element of another leaf, which on a mesh would be communication.
-    return is_traced(leaf) and leaf.size >= _WORTH_WAITING and mesh_of(leaf).empty
+    large = isinstance(leaf.size, int) and leaf.size >= _WORTH_WAITING  # Not if it is symbolic.
+    return large and is_traced(leaf) and mesh_of(leaf).empty
 
 
 @jax.jit
 def _never(result: jax.Array) -> jax.Array:
     def on_cpu(result: jax.Array) -> jax.Array:
         first = jnp.real(result[(0,) * result.ndim])
-        return (first < 0) & (first > 0)
+        return (first < 0) & (first > 0)  # False, but XLA does not see that.
 
     return lax.platform_dependent(result, cpu=on_cpu, default=lambda _: jnp.asarray(False))

@@ -1,18 +1,10 @@
 """Reading from a state whether its last step was a real one."""
 
-import functools
-import operator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from optx_safe._base.trees import Tree
-from optx_safe._states import AccumulateState, LossScalingState, SkipNonfiniteState
-
-_OUR_GATES = (AccumulateState, SkipNonfiniteState, LossScalingState)
-_NODES = (*_OUR_GATES, optax.MultiStepsState, optax.ApplyIfFiniteState, optax.MaskedState)
+from optx_safe._stages import walk
 
 
 def has_updated(state: optax.OptState) -> jax.Array:
@@ -35,24 +27,4 @@ def has_updated(state: optax.OptState) -> jax.Array:
         False
         True
     """
-    return jnp.asarray(_stepped(state))
-
-
-def _stepped(state: Tree) -> Any:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _NODES))
-    in_series, side_by_side = [], []
-    for node in nodes:
-        if isinstance(node, optax.MaskedState):
-            if not isinstance(node.inner_state, optax.EmptyState):
-                side_by_side.append(_stepped(node.inner_state))
-        elif isinstance(node, _NODES):
-            in_series += [_is_open(node), _stepped(tuple(node))]
-    if side_by_side:
-        in_series.append(functools.reduce(operator.or_, side_by_side))
-    return functools.reduce(operator.and_, in_series, True)
-
-
-def _is_open(gate: Any) -> Any:
-    if isinstance(gate, optax.MultiStepsState):
-        return (gate.mini_step == 0) & (gate.gradient_step != 0)
-    return gate.last_finite if isinstance(gate, optax.ApplyIfFiniteState) else gate.inner_ran
+    return jnp.asarray(walk.stepped(state))

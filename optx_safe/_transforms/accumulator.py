@@ -6,30 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import by_value, describe
 from optx_safe._base.dtypes import (
     INT32,
+    cast,
     dtype_of,
     from_record,
     is_trainable,
     scalar_dtype,
     shape_of,
-    storage_dtypes,
-    to_record,
+    storage_dtype,
 )
-from optx_safe._base.trees import Tree, flatten
-from optx_safe._compose import window
+from optx_safe._base.trees import Leaves, Tree, flatten, record_of
+from optx_safe._compose.window import REDUCTIONS, Reduction, Window, count_if, entry
 from optx_safe._contract import checks
 from optx_safe._contract.checks import Subject
-from optx_safe._contract.step import (
-    Leaves,
-    cast_leaves,
-    check_scalars,
-    check_state_type,
-    check_step,
-)
+from optx_safe._contract.step import check_scalars, check_state_type, check_step
 from optx_safe._numerics import devices
 from optx_safe._states import AccumulatorState
 
@@ -58,9 +53,9 @@ class Accumulator(NamedTuple):
 
 @by_value
 def accumulator(
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     shape: Sequence[int | None] | None = None,
     name: str | None = None,
 ) -> Accumulator:
@@ -71,6 +66,7 @@ def accumulator(
       If `local_step` is below `state.global_step`, it only adds 1 to `state.dropped`.
     - `take(state)` returns the weighted mean or sum of all `state.count` gradients, and an empty
       state at the next `global_step`. With nothing gathered it returns zeros and the same state.
+      The result has the dtypes of `like`.
 
     Args:
         reduction: `"mean"` or `"sum"`.
@@ -89,21 +85,20 @@ def accumulator(
         [2. 3.] 1 0 1
     """
     who = "accumulator" if name is None else f"accumulator {name!r}"
-    hyper.check_choice(who, "reduction", reduction, window.REDUCTIONS)
+    hyper.check_choice(who, "reduction", reduction, REDUCTIONS)
     declared_dtype = hyper.float_dtype(who, "dtype", dtype, is_trainable)
     declared_shape = _partial_shape(who, shape)
 
     def check_declared(tree: Tree, leaves: Leaves) -> None:
-        if declared_dtype is not None:
-            found = [declared_dtype if leaf is None else dtype_of(leaf) for leaf in leaves]
-            checks.require_dtypes(who, _DECLARED, tree, found, [declared_dtype] * len(leaves))
-        if declared_shape is not None:
-            found = [*map(shape_of, leaves)]
-            expected = [
-                own if leaf is None or _fits(own, declared_shape) else declared_shape
-                for leaf, own in zip(leaves, found, strict=True)
-            ]
-            checks.require_shapes(who, _DECLARED, tree, found, expected)
+        dtypes, shapes = [], []
+        for leaf in leaves:
+            dtype, shape = dtype_of(leaf), shape_of(leaf)
+            any_dtype = leaf is None or declared_dtype is None
+            fits = leaf is None or declared_shape is None or _fits(shape, declared_shape)
+            dtypes.append((dtype, dtype if any_dtype else declared_dtype))
+            shapes.append((shape, shape if fits else declared_shape))
+        checks.require_dtypes(who, _DECLARED, tree, dtypes)
+        checks.require_shapes(who, _DECLARED, tree, shapes)
 
     def checked(state: Any) -> AccumulatorState:
         state = check_state_type(who, state, AccumulatorState)
@@ -112,16 +107,15 @@ def accumulator(
         return check_scalars(who, state, total_weight=weight, **counters)
 
     def init(like: Tree) -> AccumulatorState:
-        leaves, treedef = flatten(like)
-        check_declared(like, leaves)
-        dtypes = [*map(dtype_of, leaves)]
+        check_declared(like, flatten(like)[0])
+        record = record_of(like)
         state = AccumulatorState(
             count=jnp.zeros((), INT32),
             global_step=jnp.zeros((), INT32),
             dropped=jnp.zeros((), INT32),
-            total_weight=jnp.zeros((), scalar_dtype(dtypes)),
-            acc_grads=treedef.unflatten(devices.zeros_like(leaves, storage_dtypes(dtypes))),
-            dtypes=to_record(dtypes),
+            total_weight=jnp.zeros((), scalar_dtype(from_record(record))),
+            acc_grads=devices.buffers_like(like, storage_dtype),
+            dtypes=record,
         )
         return devices.place(state, like)
 
@@ -133,29 +127,30 @@ def accumulator(
         local_step: jax.typing.ArrayLike | None = None,
     ) -> AccumulatorState:
         state = checked(state)
-        step = check_step(who, grads, None, state.dtypes, like=state.acc_grads, subject=_GRADS)
+        step = check_step(who, grads, state, None, {}, like=state.acc_grads, subject=_GRADS)
         check_declared(grads, step.grads)
-        sums = step.state_leaves("acc_grads", state.acc_grads, storage_dtypes(step.dtypes))
-        entry = window.entry(who, weight, local_step, state.global_step, state.total_weight.dtype)
+        sums = step.state_leaves("acc_grads", state.acc_grads, storage_dtype)
+        new = entry(who, state.total_weight.dtype, weight, local_step, state.global_step)
+        window = Window(sums, state.total_weight).add(step.grads, new.weight)
         return state._replace(
-            count=window.count_if(entry.fresh, state.count),
-            dropped=window.count_if(~entry.fresh, state.dropped),
-            total_weight=state.total_weight + entry.weight,
-            acc_grads=step.tree(window.gather(sums, step.grads, entry.weight, first=False)),
+            count=count_if(new.fresh, state.count),
+            dropped=count_if(new.stale, state.dropped),
+            total_weight=window.weight,
+            acc_grads=step.tree(window.sums),
         )
 
     def take(state: AccumulatorState) -> tuple[Tree, AccumulatorState]:
         state = checked(state)
         sums, treedef = flatten(state.acc_grads)
-        result = window.divided(sums, window.divisor(reduction, state.total_weight))
-        nothing = [None] * len(sums)
-        emptied = state._replace(
+        window = Window(sums, state.total_weight)
+        result = map(cast, window.reduced(reduction), from_record(state.dtypes))
+        empty = window.emptied()
+        return treedef.unflatten(result), state._replace(
             count=jnp.zeros_like(state.count),
-            global_step=window.count_if(state.count > 0, state.global_step),
-            total_weight=jnp.zeros_like(state.total_weight),
-            acc_grads=treedef.unflatten(window.gather(sums, nothing, state.total_weight, True)),
+            global_step=count_if(state.count > 0, state.global_step),
+            total_weight=empty.weight,
+            acc_grads=treedef.unflatten(empty.sums),
         )
-        return treedef.unflatten(cast_leaves(result, from_record(state.dtypes))), emptied
 
     return Accumulator(init, add, take)
 

@@ -9,11 +9,11 @@ from jax import lax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
-from optx_safe._base.dtypes import INT32, dtype_of, scalar_dtype, storage_dtypes, to_record
+from optx_safe._base.dtypes import INT32, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
-from optx_safe._base.trees import Tree, flatten
+from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._compose.weight_decay import decayed_weights, rate_unless_undecayed
-from optx_safe._contract.step import Leaves, Step, check_scalars, check_state_type, check_step
+from optx_safe._contract.step import Step, check_scalars, check_state_type, check_step
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
 from optx_safe._numerics.turns import Turns
@@ -73,7 +73,7 @@ def adadelta(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, AdadeltaState]:
         state = check_scalars(who, check_state_type(who, state, AdadeltaState), count=INT32)
-        step = check_step(who, updates, params, state.dtypes, like=state.e_g)
+        step = check_step(who, updates, state, params, extra_args, like=state.e_g)
         dtype = scalar_dtype(step.dtypes)
         rate = hyper.coefficient(learning_rate, dtype, state.count)
         rate = rate_unless_undecayed(step, rate, weight_decay)
@@ -112,7 +112,7 @@ def scale_by_adadelta(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, ScaleByAdadeltaState]:
         state = check_state_type(who, state, ScaleByAdadeltaState)
-        step = check_step(who, updates, params, state.dtypes, like=state.e_g)
+        step = check_step(who, updates, state, params, extra_args, like=state.e_g)
         no_decay = [None] * len(step.grads)
         return _advance(step, state, _coefficients(step, rho, eps, 1.0, 0.0), no_decay)
 
@@ -125,11 +125,8 @@ def _check_rho_and_eps(who: str, rho: Any, eps: Any) -> None:
 
 
 def _averages(params: Tree) -> tuple[Tree, Tree, Any]:
-    leaves, treedef = flatten(params)
-    dtypes = [*map(dtype_of, leaves)]
-    wide = storage_dtypes(dtypes)
-    e_g, e_x = (treedef.unflatten(devices.zeros_like(leaves, wide)) for _ in range(2))
-    return e_g, e_x, to_record(dtypes)
+    e_g, e_x = (devices.buffers_like(params, storage_dtype) for _ in range(2))
+    return e_g, e_x, record_of(params)
 
 
 class _Coefficients(NamedTuple):
@@ -150,9 +147,8 @@ def _coefficients(step: Step, rho: Any, eps: Any, scale: Scalar, decay: Scalar) 
 def _advance(
     step: Step, state: Any, coefficients: _Coefficients, decayed: Leaves
 ) -> tuple[Tree, Any]:
-    wide = storage_dtypes(step.dtypes)
-    e_g = step.state_leaves("e_g", state.e_g, wide)
-    e_x = step.state_leaves("e_x", state.e_x, wide)
+    e_g = step.state_leaves("e_g", state.e_g, storage_dtype)
+    e_x = step.state_leaves("e_x", state.e_x, storage_dtype)
     updates: Leaves = [None] * len(step.grads)
     turns = Turns()
     for i, grad in enumerate(step.grads):

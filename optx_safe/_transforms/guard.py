@@ -6,9 +6,9 @@ import jax
 import optax
 
 from optx_safe._base.by_value import Transformation, by_value
-from optx_safe._base.dtypes import dtype_of, to_record
-from optx_safe._base.trees import Tree, flatten
-from optx_safe._compose.inner import Inner, trainable
+from optx_safe._base.dtypes import dtype_of
+from optx_safe._base.trees import Tree, record_of
+from optx_safe._compose.inner import Inner
 from optx_safe._contract.expected_grads import check_wrapped_step, differentiated, is_per_example
 from optx_safe._contract.step import check_state_type
 from optx_safe._numerics import devices
@@ -19,7 +19,7 @@ from optx_safe._states import GuardState
 def guard(
     inner: optax.GradientTransformation, *, name: str | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Puts any transformation under the contract, at no cost in the compiled step.
+    """Checks what goes into any transformation and what comes out, at no cost in the compiled step.
 
     On the way in, gradients must match the parameters. On the way out, updates must match them
     too, and the state must keep its structure, dtypes and shapes. Results are those of `inner`,
@@ -42,8 +42,7 @@ def guard(
     wrapped = Inner(who, inner)
 
     def init(params: Tree) -> GuardState:
-        dtypes = [*map(dtype_of, flatten(differentiated(params))[0])]
-        state = GuardState(wrapped.tx.init(trainable(params)), to_record(dtypes))
+        state = GuardState(wrapped.init(params, exact=True), record_of(differentiated(params)))
         return devices.place(state, params)
 
     def update(
@@ -52,13 +51,13 @@ def guard(
         state = check_state_type(who, state, GuardState)
         per_example = is_per_example(state)
         grads = jax.tree.map(_one_example, updates) if per_example else updates
-        step = check_wrapped_step(who, grads, differentiated(params), state)
+        step = check_wrapped_step(who, grads, state, differentiated(params), extra_args)
         if per_example or isinstance(params, optax.LookaheadParams):
             updates, new = wrapped.tx.update(updates, state.inner_state, params, **extra_args)
             wrapped.check_updates(updates, grads if params is None else params)
             wrapped.check_state(state.inner_state, new)
         else:
-            steps, new = wrapped.update(step, step.grads, state.inner_state, extra_args, exact=True)
+            steps, new = wrapped.update(step, state.inner_state, exact=True)
             updates = step.updates(steps)
         return updates, state._replace(inner_state=new)
 

@@ -1,6 +1,7 @@
 """Dynamic loss scaling."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,16 +10,18 @@ import optax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
+from optx_safe._base.differences import leaf_differences
 from optx_safe._base.dtypes import FLOAT32, INT32, dtype_of, is_half, widened
 from optx_safe._base.errors import DtypeError, message
-from optx_safe._base.trees import Tree, find, flatten, path_names
+from optx_safe._base.trees import Tree, flatten
 from optx_safe._compose.inner import Inner, refuse_rounding_inside
+from optx_safe._compose.nonfinite import initial_fields, step_if_finite
+from optx_safe._compose.window import count_if
 from optx_safe._contract import checks
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import check_scalars, check_state_type
 from optx_safe._numerics import devices
 from optx_safe._states import LossScalingState
-from optx_safe._transforms.skip_nonfinite import initial_fields, step_if_finite
 
 _WHO = "loss_scaling"
 # Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.
@@ -36,6 +39,7 @@ def loss_scaling(
     init_scale: jax.typing.ArrayLike = 2.0**15,
     growth_interval: int = 2000,
     factor: jax.typing.ArrayLike = 2.0,
+    axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales the gradients of a loss that `scale_loss` has scaled, and adapts the scale.
 
@@ -53,6 +57,7 @@ def loss_scaling(
         init_scale: The first scale.
         growth_interval: The number of finite steps before the scale grows.
         factor: A number above 1. With a power of two, scaling is exact.
+        axis_name: As for `skip_nonfinite`.
 
     Raises:
         DtypeError: From `init`, for float16 parameters without `mixed_precision` around this.
@@ -83,52 +88,21 @@ def loss_scaling(
     ) -> tuple[Tree, LossScalingState]:
         state = check_state_type(_WHO, state, LossScalingState)
         state = check_scalars(_WHO, state, scale=FLOAT32, quiet_steps=INT32)
-        step = check_wrapped_step(_WHO, updates, params, state)
-        grads = jax.tree.map(lambda grad: _unscaled(grad, state.scale), step.grads)
-        updates, state = step_if_finite(wrapped, step, grads, state, extra_args)
+        step = check_wrapped_step(_WHO, updates, state, params, extra_args)
+        unscaled = step.with_grads(step.map(lambda leaf: _unscaled(leaf.grad, state.scale)))
+        outcome, state = step_if_finite(wrapped, unscaled, state, axis_name)
 
-        finite = state.notfinite_count == 0
-        quiet_steps = optax.safe_increment(state.quiet_steps)
-        grows = quiet_steps >= jnp.asarray(growth_interval, INT32)
+        quiet_steps = count_if(outcome.passed, state.quiet_steps)
+        grows = outcome.passed & (quiet_steps >= jnp.asarray(growth_interval, INT32))
         by = jnp.asarray(factor, FLOAT32)
         grown = jnp.where(grows, jnp.minimum(state.scale * by, _CEILING), state.scale)
         shrunk = jnp.maximum(state.scale / by, jnp.minimum(state.scale, _FLOOR))
-        return updates, state._replace(
-            scale=jnp.where(finite, grown, shrunk),
-            quiet_steps=jnp.where(finite & ~grows, quiet_steps, 0),
+        return step.updates(outcome.updates), state._replace(
+            scale=jnp.where(outcome.skipped, shrunk, grown),
+            quiet_steps=jnp.where(outcome.skipped | grows, 0, quiet_steps),
         )
 
     return Transformation(init, update)
-
-
-def scale_loss(loss: jax.typing.ArrayLike, state: optax.OptState) -> jax.Array:
-    """Multiplies `loss`, in at least float32, by the scale of the `loss_scaling` in `state`.
-
-    Args:
-        loss: The loss that is about to be differentiated.
-        state: An optimizer state that holds one `loss_scaling`, at any depth.
-
-    Raises:
-        ValueError: If `state` holds no loss scale, or several.
-
-    Examples:
-        >>> tx = optx_safe.mixed_precision(optx_safe.loss_scaling(optax.adam(1e-3)))
-        >>> optx_safe.scale_loss(jnp.float16(4.0), tx.init(jnp.zeros(2, jnp.float16)))
-        Array(131072., dtype=float32)
-    """
-    found = _scales(state)
-    if len(found) != 1:
-        raise ValueError(
-            f"scale_loss: `state` holds {len(found)} loss scales, expected 1.\n"
-            "Wrap the whole optimizer in loss_scaling once, and call scale_loss(loss, state)."
-        )
-    dtype = widened(dtype_of(loss))
-    return jnp.asarray(loss, dtype) * jnp.asarray(found[0], dtype)
-
-
-def _scales(state: Tree) -> list[jax.Array]:
-    outermost = find(state, LossScalingState)
-    return [scale for found in outermost for scale in (found.scale, *_scales(found.inner_state))]
 
 
 @jax.jit
@@ -138,14 +112,15 @@ def _unscaled(grad: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _refuse_short_range(params: Tree) -> None:
-    dtypes = [*map(dtype_of, flatten(params)[0])]
-    short = [is_half(d) and jnp.finfo(d).minexp > jnp.finfo(FLOAT32).minexp for d in dtypes]
-    if checks.refused((flag, False) for flag in short):
-        columns = zip(path_names(params), dtypes, short, strict=True)
+    pairs = []
+    for dtype in map(dtype_of, flatten(params)[0]):
+        short = is_half(dtype) and jnp.finfo(dtype).minexp > jnp.finfo(FLOAT32).minexp
+        pairs.append((dtype, FLOAT32 if short else dtype))
+    if checks.refused(pairs, always=True):
         raise DtypeError(
             message(
                 f"{_WHO}: unscaled gradients would underflow again in these parameters' dtype",
-                [(path, str(dtype)) for path, dtype, flag in columns if flag],
+                [(leaf.path, str(leaf.found)) for leaf in leaf_differences(params, pairs)],
                 "Unscale in float32: mixed_precision(loss_scaling(tx)).",
             )
         )

@@ -1,19 +1,21 @@
 """Stochastic gradient descent."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
-from optx_safe._base.dtypes import INT32, dtype_of, scalar_dtype, storage_dtypes, to_record
+from optx_safe._base.dtypes import INT32, cast, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
-from optx_safe._base.trees import Tree, flatten
+from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._compose.weight_decay import decayed_weights, rate_unless_undecayed
 from optx_safe._contract import checks
-from optx_safe._contract.step import Leaves, check_scalars, check_state_type, check_step
+from optx_safe._contract.step import check_scalars, check_state_type, check_step
 from optx_safe._contract.subjects import STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
@@ -27,7 +29,7 @@ def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: jax.typing.ArrayLike | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DTypeLike | None = None,
     *,
     dampening: jax.typing.ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
@@ -71,22 +73,18 @@ def sgd(
     hyper.check_schedulable(_WHO, "weight_decay", weight_decay)
     _check_momentum(momentum, nesterov, dampening)
     trace_dtype = hyper.float_dtype(_WHO, "accumulator_dtype", accumulator_dtype)
+    stored = functools.partial(storage_dtype, requested=trace_dtype)
     dampened = momentum is not None and hyper.known_value(dampening) != 0
 
     def init(params: Tree) -> SgdState:
-        leaves, treedef = flatten(params)
-        dtypes = [*map(dtype_of, leaves)]
-        trace = None
-        if momentum is not None:
-            stored = storage_dtypes(dtypes, trace_dtype)
-            trace = treedef.unflatten(devices.zeros_like(leaves, stored))
-        return devices.place(SgdState(jnp.zeros((), INT32), trace, to_record(dtypes)), params)
+        trace = None if momentum is None else devices.buffers_like(params, stored)
+        return devices.place(SgdState(jnp.zeros((), INT32), trace, record_of(params)), params)
 
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, SgdState]:
         state = check_scalars(_WHO, check_state_type(_WHO, state, SgdState), count=INT32)
-        step = check_step(_WHO, updates, params, state.dtypes, like=state.trace)
+        step = check_step(_WHO, updates, state, params, extra_args, like=state.trace)
         dtype = scalar_dtype(step.dtypes)
         rate = hyper.coefficient(learning_rate, dtype, state.count)
         kept = None if momentum is None else hyper.coefficient(momentum, dtype)
@@ -103,7 +101,6 @@ def sgd(
         )
         decayed = decayed_weights(step, weight_decay, weight_decay_mask)
 
-        stored = storage_dtypes(step.dtypes, trace_dtype)
         traces: Leaves = [None] * len(step.grads)
         if momentum is None:
             checks.require_alike(_WHO, STATE, {"trace": state.trace}, {"trace": None})
@@ -113,7 +110,7 @@ def sgd(
         for i, grad in enumerate(step.grads):
             if grad is not None:
                 steps[i], trace = _leaf(coefficients, grad, traces[i], decayed[i])
-                traces[i] = None if trace is None else trace.astype(stored[i])
+                traces[i] = cast(trace, stored(step.leaves[i].dtype))
         trace = state.trace if momentum is None else step.tree(traces)
         count = optax.safe_increment(state.count)
         return step.updates(steps), state._replace(count=count, trace=trace)

@@ -1,0 +1,80 @@
+"""Skipping and counting steps that are not finite, as two wrappers share it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx_safe._base.dtypes import BOOL, INT32, widened
+from optx_safe._base.trees import Tree, by_path, key_paths, record_of
+from optx_safe._compose.inner import Inner
+from optx_safe._compose.skipping import Gate, Outcome
+from optx_safe._compose.window import count_if
+from optx_safe._contract.step import LeafStep, Step, check_scalars
+from optx_safe._numerics import devices
+
+
+def initial_fields(inner: Inner, params: Tree) -> dict[str, Any]:
+    """The part of a new state that `step_if_finite` looks after."""
+    return {
+        "notfinite_count": jnp.zeros((), INT32),
+        "total_notfinite": jnp.zeros((), INT32),
+        "inner_ran": jnp.zeros((), BOOL),
+        "inner_state": inner.init(params),
+        "dtypes": record_of(params),
+    }
+
+
+def step_if_finite(inner: Inner, step: Step, state: Any, axis_name: Any) -> tuple[Outcome, Any]:
+    """Runs `inner` unless some replica's gradients, or their sums, are not finite."""
+    state = check_scalars(
+        step.who, state, notfinite_count=INT32, total_notfinite=INT32, inner_ran=BOOL
+    )
+    gate = Gate(inner, step, state.inner_state, axis_name)
+    sums = {
+        path: (total, stage.filled, gate.weight)
+        for window, stage in gate.windows
+        if stage.sums
+        for path, total in by_path(getattr(window, stage.sums)).items()
+    }
+
+    def is_finite(leaf: LeafStep, path: Any) -> jax.Array:
+        return _fits_sum(leaf.grad, *sums[path]) if path in sums else _all_finite(leaf.grad)
+
+    finite = jnp.isfinite(gate.weight)
+    for flag in step.map(is_finite, key_paths(step.tree(step.grads))):
+        finite = finite if flag is None else finite & flag
+    outcome = gate.run(~finite, state.notfinite_count)
+    return outcome, state._replace(
+        notfinite_count=jnp.where(
+            outcome.passed, 0, count_if(outcome.skipped, state.notfinite_count)
+        ),
+        total_notfinite=count_if(outcome.skipped, state.total_notfinite),
+        inner_ran=outcome.ran,
+        inner_state=outcome.inner_state,
+    )
+
+
+def _terms(grad: jax.Array) -> jax.Array:
+    axes = devices.unreduced_axes(grad)
+    return devices.partial_sums(grad, axes) if axes else grad
+
+
+@jax.jit
+def _all_finite(grad: jax.Array) -> jax.Array:
+    return jnp.isfinite(_terms(grad)).all()
+
+
+@jax.jit
+def _fits_sum(grad: jax.Array, total: jax.Array, filled: jax.Array, weight: jax.Array) -> jax.Array:
+    """Whether `total + weight * grad` is in range, which it is not if `grad` is inf or NaN."""
+    grad, wide = _terms(jnp.asarray(grad)), widened(total.dtype)
+    if wide.itemsize < widened(grad.dtype).itemsize:
+        wide = grad.dtype
+    # A sum that is lost already must not hold its window open for ever.
+    kept = jnp.where((filled != 0) & jnp.isfinite(total), total, 0).astype(wide)
+    with jax.numpy_rank_promotion("allow"):  # Either may have a leading axis of replicas.
+        new = kept + weight.astype(wide) * grad.astype(wide)
+    limit = float(jnp.finfo(total.dtype).max)
+    parts = (new.real, new.imag) if wide.kind == "c" else (new,)
+    return jnp.stack([(jnp.abs(part) <= limit).all() for part in parts]).all()

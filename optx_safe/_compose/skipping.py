@@ -1,0 +1,153 @@
+"""Dropping a step, whatever lies inside."""
+
+import contextlib
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optx_safe._base.dtypes import cast, scalar_dtype
+from optx_safe._base.trees import Leaves, Path, Tree, by_path, key_paths
+from optx_safe._compose.inner import Inner
+from optx_safe._contract import keywords
+from optx_safe._contract.step import LeafStep, Step
+from optx_safe._numerics import devices
+from optx_safe._numerics.devices import Axes
+from optx_safe._numerics.kernels import idle_unless, run_if
+from optx_safe._numerics.replicas import Replicas
+from optx_safe._stages import walk
+
+
+class Outcome(NamedTuple):
+    """Padding and a discarded call are neither `skipped` nor `passed`."""
+
+    updates: Leaves
+    inner_state: Tree
+    ran: jax.Array
+    skipped: jax.Array
+    passed: jax.Array
+
+
+class Gate:
+    """One call of a wrapper that may drop it.
+
+    With no window inside, the inner stage runs in a conditional. A window has to hear of a dropped
+    call, which may still flush it, and it can ignore a gradient in place, where a conditional
+    around it would need temporaries. So then the inner stage always runs, with `discard=`, and
+    everything outside the windows is put back.
+    """
+
+    def __init__(self, inner: Inner, step: Step, inner_state: Tree, axis_name: Any) -> None:
+        self._inner, self._step, self._state = inner, step, inner_state
+        self.windows, self._axes = self._roll_call()
+        if axis_name is not None:
+            self._axes += Replicas(step.who, axis_name).bound_axes()
+        weight = step.keywords.get("weight", 1.0) if self.windows else 1.0
+        self.weight = keywords.checked_weight(step.who, weight, scalar_dtype(step.dtypes))
+
+    def replica_axes(self, value: jax.Array, shared: jax.Array) -> Axes:
+        """The axes along which `value` may differ, although `shared` has one copy."""
+        return devices.replica_axes(value, shared, self._axes)
+
+    def run(self, bad: jax.Array, shared: jax.Array) -> Outcome:
+        """Runs the inner stage, unless any replica that shares `shared` finds its call `bad`."""
+
+        def anywhere(flag: jax.Array) -> jax.Array:
+            return devices.on_any(flag, self.replica_axes(flag, shared))
+
+        step, counts = self._step, ~self._flag("discard")
+        if not self.windows:
+            bad = anywhere(bad)
+            updates, new = run_if(counts & ~bad, self._run_inner, self._state)
+            return Outcome(updates, new, counts & ~bad, counts & bad, counts & ~bad)
+
+        spoiled = skipped = hidden = anywhere(bad)
+        real = jnp.asarray(True)
+        if "weight" in step.keywords:
+            padding = self.weight == 0
+            skipped, real = anywhere(bad & ~padding), anywhere(~padding)
+            hidden = skipped | (spoiled & padding)
+        discard, sound = skipped | ~counts, counts & ~spoiled
+        clean = step.with_grads(step.map(lambda leaf: _zeros_if(hidden, leaf)))
+        updates, new = self._inner.update(clean.with_keywords(discard=discard), self._state)
+
+        released, ran = _released(new), sound | _any_ran(new)
+        moves = [sound | released.get(path, False) for path in key_paths(step.tree(step.grads))]
+        updates = step.map(lambda _, update, move: idle_unless(move, update), updates, moves)
+        new = _put_back(new, self._state, sound, heard=~discard | self._flag("flush"))
+        return Outcome(updates, new, ran, counts & skipped, real & ~discard)
+
+    def _flag(self, name: str) -> jax.Array:
+        return keywords.checked_flag(self._step.who, name, self._step.keywords.get(name, False))
+
+    def _run_inner(self, state: Tree) -> tuple[Leaves, Tree]:
+        updates, new = self._inner.update(self._step, state)
+        return self._step.map(lambda leaf, update: cast(update, leaf.dtype), updates), new
+
+    def _roll_call(self) -> tuple[list[walk.Node], Axes]:
+        """The windows inside, if keywords reach them all, and the names of their replicas.
+
+        A state shows neither: a foreign wrapper may drop keywords, and axis names are not stored.
+        """
+        windows, answers = walk.windows(self._state), []
+        if windows:
+            step = self._step.with_keywords(**{keywords.ROLL_CALL: answers})
+            # Bad input fails again in the real call. A jitted `update` refuses only the list.
+            with contextlib.suppress(Exception):
+                jax.eval_shape(lambda: self._inner.update(step, self._state))
+        axes = tuple(axis for answer in answers for axis in answer)
+        return windows if len(answers) >= len(windows) else [], axes
+
+
+def _any_ran(state: Tree) -> Any:
+    flags = (stage.ran() for _, stage in walk.windows(state) if stage.ran)
+    return functools.reduce(operator.or_, flags, False)
+
+
+def _zeros_if(condition: jax.Array, leaf: LeafStep) -> jax.Array:
+    if devices.unreduced_axes(
+        leaf.grad
+    ):  # JAX cannot select these. They go to a window, which can.
+        return leaf.grad
+    return jnp.where(condition, 0, leaf.grad)
+
+
+def _released(state: Tree) -> dict[Path, Any]:
+    """For each parameter that has a window, whether that has just run its inner stage."""
+    return {
+        path: stage.ran()
+        for window, stage in walk.windows(state)
+        if stage.sums and stage.ran
+        for path in by_path(getattr(window, stage.sums))
+    }
+
+
+def _select(keep: Any, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(keep, a, b), new, old)
+
+
+def _put_back(new: Tree, old: Tree, sound: jax.Array, heard: jax.Array) -> Tree:
+    """Unless the call is `sound`, keeps only the windows, and what passed their updates on."""
+
+    def on_node(node: walk.Node, before: Any) -> Any:
+        released, stage = _released(node.state), node.stage
+        if not walk.windows(node.state):
+            return _select(sound, node.state, before)
+
+        def field(name: str, value: Tree, was: Tree) -> Tree:
+            if stage.window:
+                own_care = name in (stage.inner, *stage.per_param)
+                return value if own_care else _select(heard, value, was)
+            if name == stage.inner:
+                return _put_back(value, was, sound, heard)
+            if name in stage.per_param:
+                return jax.tree.map_with_path(
+                    lambda path, a, b: _select(sound | released.get(path, False), a, b), value, was
+                )
+            return _select(sound | _any_ran(node.state), value, was)
+
+        return node.state._make(map(field, node.state._fields, node.state, before))
+
+    return walk.map_outermost(on_node, functools.partial(_select, sound), new, old)

@@ -1,0 +1,48 @@
+"""The keywords that stages pass down. Keywords pass through `optax.chain`, as states pass up."""
+
+import dataclasses
+import difflib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from optx_safe._base import hyperparams as hyper
+from optx_safe._base.trees import Path
+
+PUBLIC = ("weight", "flush", "local_step", "discard")
+# A `LeftOut`, when zeros have to stand in for `None` gradients on the way through foreign stages.
+LEFT_OUT = "_optx_safe_left_out"
+# A list, in an abstract call. Each window that it reaches appends its replica axes, and returns.
+ROLL_CALL = "_optx_safe_roll_call"
+# A function that each stage calls with its description and the updates it returns.
+TAP = "_optx_safe_tap"
+
+Keywords = Mapping[str, Any]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LeftOut:
+    paths: frozenset[Path]
+
+
+def checked_weight(who: str, weight: Any, dtype: Any) -> jax.Array:
+    hyper.check_number(who, "weight", weight, hyper.NON_NEGATIVE, kinds="biufV")
+    return jax.numpy.asarray(weight, dtype)
+
+
+def checked_flag(who: str, name: str, value: Any) -> jax.Array:
+    hyper.check_flag(who, name, value)
+    return jax.numpy.asarray(value, bool)
+
+
+def warn_of_misspellings(who: str, names: Iterable[str], inner_update: Callable[..., Any]) -> None:
+    """Unknown keywords are for the inner stage, which may well ignore them without a word."""
+    for name in names:
+        alike = [known for known in PUBLIC if known[0] == name[:1].lower()]
+        meant = difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.8)
+        if meant and name not in inspect.signature(inner_update).parameters:
+            warnings.warn(f"{who} ignores `{name}=`. Did you mean `{meant[0]}=`?", stacklevel=4)

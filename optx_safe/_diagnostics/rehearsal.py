@@ -1,0 +1,177 @@
+"""What only running an optimizer shows. It runs on a copy of the model with tiny leaves."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx_safe._base.dtypes import dtype_of, is_half, is_traced, is_trainable, shape_of, widened
+from optx_safe._base.trees import Path, Tree, by_path, path_name
+from optx_safe._contract import keywords
+from optx_safe._contract.expected_grads import abstract_grads
+from optx_safe._diagnostics import findings as wording
+from optx_safe._diagnostics.entries import Finding
+from optx_safe._stages import ownership, walk
+from optx_safe._stages.stage import Stage
+
+_LARGE_SCALE = 2.0**15  # Gradients of at most 1 still fit float16.
+_LONGEST_WAIT = 18  # Steps, for a stage that gathers gradients and cannot be flushed.
+
+
+class Seen(NamedTuple):
+    findings: Sequence[Finding] = ()
+    frozen: frozenset[Path] = frozenset()
+
+
+class _Take(NamedTuple):
+    updates: dict[Path, Any]
+    rounded: dict[Path, Any]  # As the stage that rounds them returned them.
+    state: Tree
+
+
+def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
+    """Tries whatever the stages in the abstract `state` put at risk."""
+    nodes = list(walk.nodes(state))
+    stages = [node.stage for node in nodes]
+    may_freeze = any(map(walk.is_frozen_group, nodes)) or not jax.tree.leaves(state)
+    followed = any(node.stage.keeps_small_updates and node.state is not state for node in nodes)
+    gated, scaled = any(s.ran for s in stages), any(s.loss_scale for s in stages)
+    if not (may_freeze or followed or gated):
+        return Seen()
+    # Extra arguments, or the optimizer itself, may depend on the real shapes.
+    with contextlib.suppress(Exception), jax.debug_nans(False), jax.ensure_compile_time_eval():
+        rehearsal = _Rehearsal(tx, params, extra_args)
+        takes = rehearsal.real_steps()
+        frozen = frozenset(_never_moved(takes) if may_freeze else ())
+        found = {
+            "rounding-not-last": _changed_after_rounding(takes),
+            "depends-on-loss-scale": rehearsal.scale_dependent(takes) if scaled else (),
+            "moves-while-idle": rehearsal.moved_while_idle(takes[-1].state) if gated else (),
+            "frozen-but-wrapped": frozen & _burdened(state, params),
+        }
+        dtypes = {path: str(dtype_of(leaf)) for path, leaf in by_path(params).items()}
+        findings = []
+        for kind, paths in found.items():
+            rows = [(path_name(path), dtype) for path, dtype in dtypes.items() if path in paths]
+            findings += wording.about(kind, rows)
+        return Seen(findings, frozen)
+    return Seen()
+
+
+class _Rehearsal:
+    def __init__(self, tx: Any, params: Tree, extra_args: dict[str, Any]) -> None:
+        def tiny(leaf: Any) -> jax.Array:
+            return jnp.ones([min(size, 2) for size in shape_of(leaf)], dtype_of(leaf))
+
+        self.tx, self.extra_args = tx, extra_args
+        self.params = jax.tree.map(tiny, params)
+        self.start = tx.init(self.params)
+        self.like = abstract_grads(self.start, self.params)
+
+    def step(self, state: Tree, grad: float, weight: float = 1.0, flush: bool = False) -> _Take:
+        def filled(tree: Tree, value: float) -> Tree:
+            return jax.tree.map(lambda x: jnp.asarray(np.full(x.shape, value, x.dtype)), tree)
+
+        def tap(stage: Stage, updates: Tree) -> None:
+            if stage.keeps_small_updates:
+                rounded.update(by_path(updates))
+
+        rounded: dict[Path, Any] = {}
+        extra_args = self.extra_args | {keywords.TAP: tap}
+        if walk.windows(state):
+            extra_args |= {"weight": 1.0, "flush": flush, "local_step": None}
+        grads, params = filled(self.like, grad), filled(self.params, weight)
+        updates, state = self.tx.update(grads, state, params, **extra_args)
+        return _Take(by_path(updates), rounded, state)
+
+    def real_steps(self, scale: float = 1.0) -> list[_Take]:
+        """Three steps that reach the optimizer. At a weight of 0, no update rounds to nothing."""
+
+        def with_scale(node: walk.Node) -> Any:
+            field = node.stage.loss_scale
+            return node.state._replace(**{field: jnp.float32(scale)}) if field else node.state
+
+        state, takes = self.start, []
+        for grad, weight in ((0.75, 0.0), (-0.5, 1.0), (0.625, 0.0)):
+            for _ in range(_LONGEST_WAIT):
+                take = self.step(walk.map_nodes(with_scale, state), grad * scale, weight, True)
+                state = take.state
+                if walk.stepped(state):
+                    takes.append(take)
+                    break
+        return takes
+
+    def scale_dependent(self, takes: Sequence[_Take]) -> set[Path]:
+        scaled = self.real_steps(_LARGE_SCALE)
+        paths = {
+            path
+            for one, other in zip(takes, scaled, strict=True)
+            for path, update in one.updates.items()
+            if _differ(update, other.updates[path])
+        }
+
+        def inside(state: Tree) -> list[Any]:
+            nodes = walk.first(state, lambda stage: stage.loss_scale)
+            return jax.tree.leaves([node.inner for node in nodes])
+
+        # Adam hides a wrong scale from the first updates, but not from its averages.
+        hidden = any(map(_differ, inside(takes[-1].state), inside(scaled[-1].state)))
+        return paths or (set(takes[0].updates) if hidden else set())
+
+    def moved_while_idle(self, state: Tree) -> set[Path]:
+        paths = set()
+        for grad in (0.5, np.nan):
+            take = self.step(state, grad)
+            idle = set() if walk.stepped(take.state) else set(take.updates)
+            for node, cover in ownership.covers(take.state, self.params):
+                if node.stage.ran and cover.certain and not node.stage.ran():
+                    idle |= set(cover)
+            paths |= {path for path in idle if _moves(take.updates.get(path))}
+        return paths
+
+
+def _values(leaf: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(leaf).astype(widened(dtype_of(leaf)))
+
+
+def _moves(update: Any) -> bool:
+    return is_trainable(dtype_of(update)) and bool((np.abs(_values(update)) > 0).any())
+
+
+def _differ(one: Any, other: Any) -> bool:
+    if not is_trainable(dtype_of(one)) or is_traced(one):
+        return False
+    return not np.allclose(_values(one), _values(other), rtol=1e-4, atol=0, equal_nan=True)
+
+
+def _never_moved(takes: Sequence[_Take]) -> Iterable[Path]:
+    return (p for p in takes[0].updates if not any(_moves(take.updates[p]) for take in takes))
+
+
+def _changed_after_rounding(takes: Sequence[_Take]) -> set[Path]:
+    return {
+        path
+        for take in takes
+        for path, rounded in take.rounded.items()
+        if is_half(dtype_of(rounded))
+        and _moves(take.updates[path])
+        and _differ(rounded, take.updates[path])
+    }
+
+
+def _burdened(state: Tree, params: Tree) -> set[Path]:
+    """The parameters for which a wrapper keeps state, or whose gradients it can skip for."""
+    paths: set[Path] = set()
+    for (own, stage), cover in ownership.covers(state, params):
+        if stage.skips and cover.certain:
+            paths |= {path for path, leaf in by_path(params).items() if leaf is not None} & set(
+                cover
+            )
+        for field in stage.per_param if stage.inner else ():
+            paths |= {
+                path for path, leaf in by_path(getattr(own, field)).items() if leaf is not None
+            }
+    return paths

@@ -1,0 +1,102 @@
+"""The one walker. Whatever reads a state is a fold over the nodes that it finds."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from optx_safe._base.trees import Tree
+from optx_safe._stages.stage import Stage, stage_of
+
+_GROUP = Stage("masked", inner="inner_state")
+
+
+class Node(NamedTuple):
+    state: Any
+    stage: Stage
+
+    @property
+    def is_group(self) -> bool:
+        """Whether this is one group of a partition, which runs beside the others."""
+        return self.stage is _GROUP
+
+    @property
+    def inner(self) -> Tree:
+        return getattr(self.state, self.stage.inner) if self.stage.inner else ()
+
+
+def _node(state: Any) -> Node | None:
+    stage = _GROUP if isinstance(state, optax.MaskedState) else stage_of(state)
+    return None if stage is None else Node(state, stage)
+
+
+def _is_node(state: Any) -> bool:
+    return isinstance(state, tuple) and _node(state) is not None
+
+
+def outermost(state: Tree) -> list[Node]:
+    """The nodes that no other node encloses, in the order in which they run."""
+    return [node for part in jax.tree.leaves(state, is_leaf=_is_node) if (node := _node(part))]
+
+
+def nodes(state: Tree, until: Callable[[Stage], Any] | None = None) -> Iterator[Node]:
+    """Every node, outer before inner. It does not enter a stage that satisfies `until`."""
+    for node in outermost(state):
+        yield node
+        if not (until and until(node.stage)):
+            yield from nodes(node.inner, until)
+
+
+def first(state: Tree, wanted: Callable[[Stage], Any]) -> list[Node]:
+    """The `wanted` nodes that no other wanted one encloses."""
+    return [node for node in nodes(state, wanted) if wanted(node.stage)]
+
+
+def windows(state: Tree) -> list[Node]:
+    return first(state, lambda stage: stage.window)
+
+
+def map_outermost(
+    on_node: Callable[..., Any], on_leaf: Callable[..., Any], state: Tree, *rest: Tree
+) -> Tree:
+    """Rebuilds `state` from `on_node(node, *rest)` and, outside all nodes, `on_leaf`."""
+
+    def visit(part: Any, *others: Any) -> Any:
+        node = _node(part)
+        return on_node(node, *others) if node else on_leaf(part, *others)
+
+    return jax.tree.map(visit, state, *rest, is_leaf=_is_node)
+
+
+def map_nodes(function: Callable[[Node], Any], state: Tree) -> Tree:
+    """Replaces the state of every node, inner before outer."""
+
+    def visit(node: Node) -> Any:
+        if field := node.stage.inner:
+            node = node._replace(
+                state=node.state._replace(**{field: map_nodes(function, node.inner)})
+            )
+        return function(node)
+
+    return map_outermost(visit, lambda leaf: leaf, state)
+
+
+def is_frozen_group(node: Node) -> bool:
+    """Whether `node` has the state of a group under `optax.set_to_zero()`."""
+    return node.is_group and isinstance(node.inner, optax.EmptyState)
+
+
+def stepped(state: Tree) -> Any:
+    """Whether the last call got through all stages in series, and through any one group."""
+    in_series, groups = [], []
+    for node in outermost(state):
+        if node.stage.ran:
+            in_series.append(node.stage.ran())
+        if not is_frozen_group(node):
+            (groups if node.is_group else in_series).append(stepped(node.inner))
+    if groups:
+        in_series.append(functools.reduce(operator.or_, groups))
+    return functools.reduce(operator.and_, in_series, True)
