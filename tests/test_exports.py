@@ -1,0 +1,62 @@
+"""What is lowered for each platform runs here, on the CPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import export
+
+from tests.helpers import TRANSFORMATIONS, assert_close, make_step, random_like, train
+
+# Large enough to take turns on the CPU.
+PARAMS = random_like([jnp.ones((256, 256), dtype) for dtype in ("float16", "bfloat16")], 0)
+GRADS = [random_like(PARAMS, seed, 0.1) for seed in range(1, 5)]
+
+
+def exported_step(tx, platform, shapes=lambda leaves: leaves):
+    leaves, treedef = jax.tree.flatten((PARAMS, tx.init(PARAMS), PARAMS))
+    flat = jax.jit(lambda *leaves: jax.tree.leaves(make_step(tx)(*treedef.unflatten(leaves))))
+    anywhere = [export.DisabledSafetyCheck.platform()]
+    exported = export.export(flat, platforms=[platform], disabled_checks=anywhere)(*shapes(leaves))
+    restored, results = export.deserialize(exported.serialize()), treedef.children()[:2]
+    assert restored.platforms == (platform,)
+
+    def step(*arguments):
+        return jax.tree_util.treedef_tuple(results).unflatten(
+            restored.call(*jax.tree.leaves(arguments))
+        )
+
+    return step, exported.mlir_module()
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_each_platforms_program_gives_the_cpus_results(name, platform):
+    tx = TRANSFORMATIONS[name]
+    found = train(tx, PARAMS, GRADS, lambda _: jax.jit(exported_step(tx, platform)[0]))
+    assert_close(found[0], train(tx, PARAMS, GRADS)[0], rtol=2**-7, atol=2**-14)
+    assert all(
+        (a != b).mean() < 1e-3 for a, b in zip(found[0], train(tx, PARAMS, GRADS)[0], strict=True)
+    )
+
+
+def test_rocm_gets_the_branch_order_of_cuda():
+    def operations(platform):
+        text = exported_step(TRANSFORMATIONS["accumulate"], platform)[1]
+        return re.findall(r"stablehlo\.\w+|call", text)
+
+    assert operations("rocm") == operations("cuda") != operations("tpu")
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_symbolic_shapes(name):
+    tx, shape = TRANSFORMATIONS[name], export.symbolic_shape("rows, 256")
+
+    def symbolic(leaves):
+        return [
+            jax.ShapeDtypeStruct(shape, x.dtype) if x.shape == (256, 256) else x for x in leaves
+        ]
+
+    found = train(tx, PARAMS, GRADS, lambda _: jax.jit(exported_step(tx, "cpu", symbolic)[0]))
+    assert_close(found[0], train(tx, PARAMS, GRADS)[0], rtol=2**-7, atol=2**-14)
