@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint docs notebooks check-notebooks lab bench figures compilers
+.PHONY: demo test test-oldest test-newest lint docs notebooks check-notebooks lab bench figures compilers
 .PRECIOUS: $(VENV)/.has-%
 
 $(BIN)/python:
@@ -20,14 +20,23 @@ demo: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 $(ARGS)
 
+# Another JAX can break any part, so these reach them all, but leave out the long sweeps.
+SUBSET := --ignore-glob='*/test_docs.py' --ignore-glob='*/test_demo.py' --ignore-glob='*/test_guard.py' \
+	--ignore-glob='*/test_invariants.py' --ignore-glob='*/test_testing.py' --ignore-glob='*/test_exports.py'
+
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest \
+	$(MAKE) test VENV=.venv-oldest ARGS="$(SUBSET)" \
 		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
 
-lint: $(VENV)/.has-lint $(VENV)/.has-bench
+test-newest:
+	$(MAKE) test VENV=.venv-newest ARGS="$(SUBSET)"
+
+lint: $(VENV)/.has-lint $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/python -m pytest --quiet tests/lint_types.py
 
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
