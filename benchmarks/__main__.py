@@ -9,6 +9,7 @@ from benchmarks import half_precision, pages, scaling, steps, training
 def main() -> None:
     tables = {
         "steps": lambda: steps.run(arguments.write),
+        "turns": steps.turns,
         "training": training.run,
         "sizes": scaling.sizes,
         "compilation": scaling.compilation,

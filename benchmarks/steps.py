@@ -1,5 +1,8 @@
 """Update plus apply, beside Optax, PyTorch and the speed of memory."""
 
+import math
+from unittest import mock
+
 import jax.numpy as jnp
 import optax
 
@@ -36,6 +39,18 @@ def run(write: bool) -> str:
     header = ["Tree, weights", "Step", "Ours, ms", "Optax, ms", "Speed-up", "Temporaries, B/weight"]
     footer = pages.machine(*["torch"] * torch_peers.INSTALLED)
     return f"{pages.table(header, rows, 2)}\n\nOn the four large leaves:\n\n{others}\n\n{footer}"
+
+
+def turns() -> str:
+    rows = []
+    for tree, shapes in list(TREES.items())[:2]:
+        runners = {name: step_runner(optx_safe.adadelta(), shapes) for name in ("with", "without")}
+        with mock.patch("optx_safe._numerics.turns._WORTH_WAITING", math.inf):
+            runners["without"]()  # The first call traces it.
+        on, off = interleaved(runners, rounds=31).values()
+        rows.append([tree, f"{on:.3g}", f"{off:.3g}", f"{off / on:.2f}x"])
+    header = ["Tree", "In turn, ms", "All at once, ms", "Speed-up"]
+    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
 
 
 def _row(name: str, ms: dict[str, float], shapes: Shapes) -> list[str]:
