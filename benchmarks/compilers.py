@@ -23,10 +23,12 @@ from jax.experimental.topologies import get_topology_desc
 
 import optx_safe
 from benchmarks import pages
-from benchmarks.timing import PAIRS, compiled_step
+from benchmarks.timing import ADAMW, PAIRS, SMALL_ADAMW, compiled_step
 
 _SIDE = 8192
-_ARRAY = rf"\b[a-z]+(\d+)\[{_SIDE},{_SIDE}\]"
+# The bits, the rows and the layout of the leaf, or of a slice of it. S(1) is the TPU's own memory.
+_ARRAY = rf"\b[a-z]+(\d+)\[(\d{{4}}),{_SIDE}\](\S*)"
+_FREE = ("parameter", "tuple", "get-tuple-element", "bitcast", "copy-done", "slice-done")
 # The H100 SXM's published figures, as a GpuTargetConfigProto.
 _H100 = """
 platform_name: "CUDA"
@@ -63,6 +65,7 @@ _STEPS = {name: (*pair, "float32") for name, pair in PAIRS.items()} | {
         _THEIRS,
         "bfloat16",
     ),
+    **{f"8-bit AdamW, {name}": (tx, ADAMW, "bfloat16") for name, tx in SMALL_ADAMW.items()},
 }
 
 
@@ -95,14 +98,17 @@ def _walk(name: str, blocks: dict[str, str]) -> tuple[int, float]:
     size: dict[str, float] = {}
     kernels, traffic = 0, 0.0
     for result, kind, operation, operands, rest in re.findall(instruction, blocks[name]):
-        size[result] = sum(int(bits) for bits in re.findall(_ARRAY, kind)) / 8
+        arrays = [(int(b) * int(rows) / _SIDE / 8, at) for b, rows, at in re.findall(_ARRAY, kind)]
+        size[result] = sum(bytes_ for bytes_, layout in arrays if "S(1)" not in layout)
         moved = size[result] + sum(size.get(x, 0) for x in re.findall(r"%[\w.-]+", operands))
         if operation == "conditional":
             called = re.findall(r"%[\w.-]+", rest.partition("metadata=")[0])
             branches = [_walk(branch, blocks) for branch in called]
             kernels += sum(count for count, _ in branches)
             traffic += min(cost for _, cost in branches)
-        elif moved and operation not in ("parameter", "tuple", "get-tuple-element", "bitcast"):
+        elif arrays and operation in ("copy-start", "slice-start"):  # To or from the chip.
+            traffic += min(bytes_ for bytes_, _ in arrays)
+        elif moved and operation not in _FREE:
             kernels, traffic = kernels + 1, traffic + moved
     return kernels, traffic
 
@@ -114,8 +120,10 @@ def _misses(name: str, ours: Cost, theirs: Cost) -> list[str]:
         "one kernel with no temporaries": not single or ours[:2] == (1, 0),
         "less idle traffic than Optax": name != "Accumulated Adadelta"
         or ours.traffic < theirs.traffic,
-        # The weight, the target, the update and where it lands.
-        "explicit roundings survive": "Compensated" not in name or ours.roundings >= 4,
+        "no temporaries, and less traffic than float32": not name.startswith("8-bit")
+        or (ours.temporaries < 0.01 and ours.traffic < theirs.traffic),
+        # The target, the update and where it lands.
+        "explicit roundings survive": "Compensated" not in name or ours.roundings >= 3,
     }
     return [promise for promise, kept in promises.items() if not kept]
 

@@ -42,6 +42,12 @@ PAIRS: dict[str, tuple[Any, Any]] = {
     ),
     "Momentum SGD": (optx_safe.sgd(0.1, 0.9), optax.sgd(0.1, 0.9)),
 }
+ADAMW = optax.adamw(1e-3)
+_EIGHT_BITS = optx_safe.quantize_state(ADAMW)
+SMALL_ADAMW: dict[str, Any] = {
+    "int8 residual": optx_safe.mixed_precision(_EIGHT_BITS, residual_dtype=jnp.int8),
+    "stochastic": optx_safe.mixed_precision(_EIGHT_BITS, rounding="stochastic"),
+}
 
 
 def weights(shapes: Shapes) -> int:

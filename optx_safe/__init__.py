@@ -8,6 +8,8 @@ from optx_safe._contract.same_dtype import assert_same_float_dtype
 from optx_safe._diagnostics.audit import audit
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
+from optx_safe._numerics.codes import Codes
+from optx_safe._readers.full_precision import from_full_precision, full_precision
 from optx_safe._readers.has_updated import has_updated
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._states import (
@@ -27,6 +29,7 @@ from optx_safe._transforms.adadelta import adadelta, scale_by_adadelta
 from optx_safe._transforms.guard import guard
 from optx_safe._transforms.loss_scaling import loss_scaling
 from optx_safe._transforms.mixed_precision import mixed_precision
+from optx_safe._transforms.quantize_state import QuantizedState, quantize_state
 from optx_safe._transforms.sgd import sgd
 from optx_safe._transforms.skip_nonfinite import skip_nonfinite
 
@@ -35,6 +38,7 @@ __all__ = [
     "Accumulator",
     "AccumulatorState",
     "AdadeltaState",
+    "Codes",
     "DtypeError",
     "Finding",
     "GuardState",
@@ -42,6 +46,7 @@ __all__ = [
     "LossScalingState",
     "MismatchError",
     "MixedPrecisionState",
+    "QuantizedState",
     "Report",
     "ScaleByAdadeltaState",
     "SgdState",
@@ -55,10 +60,13 @@ __all__ = [
     "assert_same_float_dtype",
     "audit",
     "check_state",
+    "from_full_precision",
+    "full_precision",
     "guard",
     "has_updated",
     "loss_scaling",
     "mixed_precision",
+    "quantize_state",
     "scale_by_adadelta",
     "scale_loss",
     "sgd",

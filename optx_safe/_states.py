@@ -102,7 +102,8 @@ class MixedPrecisionState(NamedTuple):
     residual: Tree
     """What rounding has left over. `None` for wide leaves, and unless it is compensated."""
     rounding_key: Tree
-    """Raw key data, if rounding draws random numbers."""
+    """Raw key data, if rounding draws random numbers. With an integer residual it is in a dict,
+    whose key, such as `"int8_residual"`, puts that setting into the structure."""
     inner_state: Tree
     dtypes: Record
     grad_dtypes: Record
@@ -116,6 +117,7 @@ class MixedPrecisionState(NamedTuple):
             dtypes=self.dtypes,
             grad_dtypes=self.grad_dtypes,
             keeps_small_updates=self.residual is not None or self.rounding_key is not None,
+            residuals="residual",
         )
 
 

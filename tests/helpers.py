@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -25,6 +26,8 @@ TRANSFORMATIONS = {
     "compensated": ox.mixed_precision(ox.adadelta()),
     "stochastic": ox.mixed_precision(ox.sgd(0.1, 0.9), rounding="stochastic"),
     "nearest": ox.mixed_precision(ox.adadelta(), rounding="nearest"),
+    "int8-residual": ox.mixed_precision(ox.sgd(0.1), residual_dtype=jnp.int8),
+    "quantized": ox.quantize_state(ox.adadelta(), bits=16, min_size=1),
     "skip_nonfinite": ox.skip_nonfinite(ox.adadelta()),
     "guard": ox.guard(ox.sgd(0.1, 0.9)),
     "stack": ox.mixed_precision(
@@ -94,3 +97,16 @@ def assert_close(found, expected, rtol=1e-5, atol=1e-7):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
 
     jax.tree.map(check, found, expected)
+
+
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+
+
+def collectives(compiled):
+    """Returns `(operation, result type, runs on every step)` for each one."""
+    return [
+        (match[1], line.split(" = ")[1].split(match[0])[0], block.startswith("ENTRY"))
+        for block in compiled.as_text().split("\n\n")
+        for line in block.splitlines()
+        if (match := re.search(COLLECTIVE, line))
+    ]

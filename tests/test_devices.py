@@ -15,6 +15,7 @@ from tests.helpers import (
     TRANSFORMATIONS,
     assert_close,
     assert_same_bits,
+    collectives,
     make_step,
     needs_jax,
     random_like,
@@ -23,17 +24,6 @@ from tests.helpers import (
 
 mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 SHARDED = TRANSFORMATIONS | {"around-optax": ox.mixed_precision(ox.accumulate(optax.adam(0.1), 2))}
-COLLECTIVE = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
-
-
-def collectives(compiled):
-    """Returns `(operation, result type, runs on every step)` for each one."""
-    return [
-        (match[1], line.split(" = ")[1].split(match[0])[0], block.startswith("ENTRY"))
-        for block in compiled.as_text().split("\n\n")
-        for line in block.splitlines()
-        if (match := re.search(COLLECTIVE, line))
-    ]
 
 
 def is_scalar(result_type):

@@ -19,7 +19,7 @@ def test_invariants_under_strict_promotion(name, dtypes):
     with enable_x64("float64" in dtypes), jax.numpy_dtype_promotion("strict"):
         params = {dtype: jnp.linspace(-1, 1, 6).reshape(2, 3).astype(dtype) for dtype in dtypes}
         check_transformation(tx, params, unused_argument=1)
-        assert all(
+        assert name in ("int8-residual", "quantized") or all(
             leaf.itemsize >= 4 or leaf.dtype == bool for leaf in jax.tree.leaves(tx.init(params))
         )
 

@@ -81,3 +81,21 @@ def test_guards_and_chains_add_none(between):
     for extra in ({}, {"weight": 1.0, "flush": False}):
         found = temporaries(stack(between), jnp.float16, **extra)
         assert found == temporaries(stack(lambda tx: tx), jnp.float16, **extra) <= 2
+
+
+@pytest.mark.parametrize("residual", [jnp.bfloat16, jnp.int8])
+def test_a_narrow_residual_needs_six_bytes_for_one_leaf_at_a_time(residual):
+    tx = ox.mixed_precision(optax.adamw(0.1), residual_dtype=residual)
+    assert temporaries(tx, jnp.bfloat16) <= 6 / 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "peak"), [({"rounding": "stochastic"}, 7.5), ({"residual_dtype": "int8"}, 8.5)]
+)
+def test_the_peak_of_8_bit_adamw(settings, peak):
+    tx, shapes = (
+        ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), **settings),
+        SHAPES[:1] * 20,
+    )
+    state = ox.audit(tx, jax.ShapeDtypeStruct(shapes[0], jnp.bfloat16)).state_bytes_per_weight
+    assert 2 + 2 + state + temporaries(tx, jnp.bfloat16, shapes) <= peak - 0.5

@@ -31,6 +31,7 @@ def injected(tx):
 LAYERS = {
     "guard": (ox.guard, model.Wrapper),
     "mixed": (ox.mixed_precision, model.Wrapper),
+    "quantized": (lambda tx: ox.quantize_state(tx, bits=16, min_size=1), model.Wrapper),
     "skip": (ox.skip_nonfinite, model.Skip),
     "scaling": (
         lambda tx: ox.loss_scaling(tx, init_scale=2.0, growth_interval=3),
@@ -115,7 +116,9 @@ def check_against_model(layers, core, seed, variant):
         updates, state = update(grads, state, params, **call)
         given = {name: np.float64(grad) for name, grad in grads.items() if grad is not None}
         wanted = expected.update(given, **call)
-        assert_close(updates, dict.fromkeys(NAMES) | wanted, atol=1e-5)
+        assert_close(
+            updates, dict.fromkeys(NAMES) | wanted, atol=5e-3 if "quantized" in layers else 1e-5
+        )
         assert (ox.has_updated(state), counters(state)) == (expected.updated(), expected.counters())
 
 

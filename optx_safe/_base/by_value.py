@@ -13,6 +13,7 @@ import optax
 from optx_safe._base.dtypes import dtype_of, is_key, is_traced
 
 P = ParamSpec("P")
+Exported = TypeVar("Exported")
 T = TypeVar("T", bound=tuple[Any, ...])
 
 
@@ -89,8 +90,13 @@ def by_value(factory: Callable[P, T]) -> Callable[P, T]:
         methods = (_Method(f, recipe, field) for field, f in functions._asdict().items())
         return type(functions)(*methods)
 
-    build.__module__ = "optx_safe"  # Pickles then name the public path, which cannot move.
-    return build
+    return public_path(build)
+
+
+def public_path(exported: Exported) -> Exported:
+    """Makes pickles name the package, and not a private module that may move."""
+    exported.__module__ = "optx_safe"
+    return exported
 
 
 def _snapshot(leaf: Any) -> Any:

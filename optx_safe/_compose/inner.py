@@ -93,6 +93,12 @@ class Inner:
         """Replaces each per-parameter part of a state by `function(leaf index, *parts)`."""
         return ownership.map_owned(function, self.tx.init, params, *states)
 
+    def owned_leaves(self, params: Tree, state: Tree) -> list[Leaves]:
+        """For each parameter, the leaves of `state` that belong to it."""
+        owned: list[Leaves] = [[] for _ in flatten(params)[0]]
+        self.map_owned(lambda i, part: owned[i].extend(jax.tree.leaves(part)), params, state)
+        return owned
+
     def update(self, step: Step, state: Tree, *, exact: bool = False) -> tuple[Leaves, Tree]:
         """One inner step. With `exact`, nothing is cast, so update dtypes must match too."""
         run = functools.partial(self._run, step, state, exact)
@@ -161,14 +167,9 @@ class Inner:
 
     def _with_zeros(self, step: Step, state: Tree) -> Leaves:
         likes = [leaf.param for leaf in step.leaves]
-
-        def find_like(i: int, part: Tree) -> None:
-            likes[i] = max(
-                jax.tree.leaves((likes[i], part)), key=lambda x: len(shape_of(x)), default=None
-            )
-
         if not step.has_params:
-            self.map_owned(find_like, step.tree(step.grads), state)
+            owned = self.owned_leaves(step.tree(step.grads), state)
+            likes = [max(own, key=lambda x: len(shape_of(x)), default=None) for own in owned]
         return [
             jnp.zeros_like(like, leaf.grad_dtype)
             if leaf.left_out and like is not None

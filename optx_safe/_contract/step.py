@@ -18,6 +18,7 @@ from optx_safe._base.dtypes import (
     is_numeric,
     is_trainable,
     shape_of,
+    widened,
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
@@ -58,6 +59,12 @@ class LeafStep:
     def left_out(self) -> bool:
         """Whether the leaf can be trained, but has no gradient in this step."""
         return self.grad is None and is_trainable(self.dtype)
+
+    def widened(self) -> "LeafStep":
+        """The leaf for an inner stage that runs in at least float32."""
+        dtype = widened(self.dtype)
+        grad, param = cast(self.grad, dtype), cast(self.param, dtype)
+        return dataclasses.replace(self, dtype=dtype, grad_dtype=dtype, grad=grad, param=param)
 
     def update(self, value: Any) -> Any:
         """`value` as this leaf's update: in the parameter's dtype and sharding."""

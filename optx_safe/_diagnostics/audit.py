@@ -76,7 +76,7 @@ def audit(
         findings += step_findings
 
     weights = differentiated(visible)
-    owned = _owned_state(inner, weights, state)
+    owned = inner.owned_leaves(weights, state)
     leaves = _describe_leaves(differentiated(params), given, differentiated(updates), owned)
     kept = _keeps_small_updates(state, weights)
     seen = (
@@ -146,14 +146,6 @@ def _trace_step(
     findings = wording.about("state-drift", tree_rows(new_state, state, "was"))
     findings += wording.about("update-mismatch", wrong)
     return updates if flatten(updates)[1] == flatten(params)[1] else None, findings
-
-
-def _owned_state(inner: Inner, params: Tree, state: Tree) -> list[Leaves]:
-    """The leaves of `state` that belong to each parameter."""
-    owned: list[Leaves] = [[] for _ in flatten(params)[0]]
-    if state is not None:
-        inner.map_owned(lambda i, part: owned[i].extend(jax.tree.leaves(part)), params, state)
-    return owned
 
 
 def _describe_leaves(

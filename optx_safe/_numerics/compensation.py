@@ -4,6 +4,7 @@ A residual is never more than half of its weight's last place. So a larger one m
 weight that the user has since replaced, and is dropped.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,8 +12,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, Dtype
-from optx_safe._numerics import devices
-from optx_safe._numerics.rounding import as_float32, nearest_step, rounded, spacing
+from optx_safe._numerics import devices, noise
+from optx_safe._numerics.rounding import (
+    as_float32,
+    in_last_places,
+    limited,
+    narrowed,
+    nearest_integer,
+    nearest_step,
+    rounded,
+    spacing,
+)
+from optx_safe._numerics.turns import never
 
 # A float16 residual is stored times this, or it would be subnormal for any weight below 0.25.
 _FLOAT16_SCALE = 2.0**10
@@ -40,15 +51,25 @@ def _scale(dtype: Dtype) -> float:
     return _FLOAT16_SCALE if dtype == jnp.float16 else 1.0
 
 
-def _carried(weight: jax.Array, residual: jax.Array, dtype: Dtype) -> jax.Array:
-    value = _without_last_bit(residual).astype(FLOAT32) * (1 / _scale(residual.dtype))
-    return jnp.where(jnp.abs(value) <= spacing(weight, dtype) / 2, value, 0)
+def _count_unit(stored: Dtype) -> float:
+    """An integer residual counts this fraction of its weight's last place."""
+    return 2.0 ** -jnp.iinfo(stored).bits
+
+
+def _carried(weight: jax.Array, residual: jax.Array, dtype: Dtype, sign: float = 1) -> jax.Array:
+    if residual.dtype.kind == "i":
+        return residual.astype(FLOAT32) * spacing(weight, dtype, sign * _count_unit(residual.dtype))
+    value = _without_last_bit(residual).astype(FLOAT32) * (sign / _scale(residual.dtype))
+    return jnp.where(jnp.abs(value) <= spacing(weight, dtype, 0.5), value, 0)
 
 
 def _stored(left: jax.Array, weight: jax.Array, dtype: Dtype, stored: Dtype) -> jax.Array:
     """`left` as the residual of `weight`. It is too large only if the update was too coarse."""
-    half = spacing(weight, dtype) / 2
-    finite, left = jnp.isfinite(left), jnp.clip(left, -half, half)
+    finite = jnp.isfinite(left)
+    if stored.kind == "i":
+        counts = in_last_places(left, weight, dtype) * (1 / _count_unit(stored))
+        return jnp.where(finite, nearest_integer(counts, stored), 0)
+    left = limited(left, spacing(weight, dtype, 0.5))
     if stored != FLOAT32:
         info = jnp.finfo(stored)
         left = lax.reduce_precision(left * _scale(stored), 8, info.nmant - 1)
@@ -61,22 +82,48 @@ def true_weight(param: jax.Array, residual: jax.Array) -> jax.Array:
     """`param` plus its residual, in float32."""
     param, residual = devices.sharded_alike(param, lax.stop_gradient(residual))
     weight = as_float32(param)
-    return weight + _carried(lax.stop_gradient(weight), residual, param.dtype)
+    # Spelled differently from the same sum in `_compensated`, or XLA would store it for the two.
+    return weight - _carried(lax.stop_gradient(weight), residual, param.dtype, sign=-1)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def split(wide: jax.Array, like: jax.Array, dtype: Dtype) -> tuple[jax.Array, jax.Array]:
+    """The inverse of `true_weight`, with a residual of the dtype and sharding of `like`."""
+    wide = wide.astype(FLOAT32)
+    weight = rounded(wide, dtype)
+    if like.dtype.kind == "i":  # Counts reach minus one half but not plus, so ties go up.
+        weight = rounded(
+            wide + jnp.where(wide - weight == spacing(weight, dtype) / 2, wide - weight, 0), dtype
+        )
+    residual = _stored(wide - weight, weight, dtype, like.dtype)
+    return weight.astype(dtype), devices.resharded_like(residual, like)
 
 
 @jax.custom_jvp
 def _compensated(
-    update: jax.Array, param: jax.Array, residual: jax.Array, waiting: jax.Array | None
+    update: jax.Array,
+    param: jax.Array,
+    residual: jax.Array,
+    uniform: jax.Array | None,
+    waiting: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    # The CPU makes four passes: `wanted` (in the residual's buffer), `step_bits` (the only
+    # The CPU makes four passes: `wanted` (in a float32 residual's buffer), `step_bits` (the only
     # temporary), the residual, the weight. XLA keeps a value between passes only if it ends in a
     # select that has two users; tests/test_memory.py pins the result.
     dtype = param.dtype
     weight = as_float32(param)
-    wanted = _with_flag(_carried(weight, residual, dtype) + update, update == 0)
+    wanted, idle = _carried(weight, residual, dtype) + update, update == 0
+    place = spacing(weight, dtype)
+    if uniform is not None:  # Dither keeps updates below one count from stalling.
+        wanted += jnp.where(idle, 0, (uniform - 0.5) * _count_unit(residual.dtype) * place)
+    aim = wanted = _with_flag(wanted, idle if waiting is None else idle | waiting)
     idle = (_bits(wanted) & 1) == 1
-    idle = idle if waiting is None else idle | waiting
-    step = jnp.where(jnp.isfinite(weight), nearest_step(weight, wanted, dtype), wanted)
+    if uniform is not None:
+        # The weight must move on where the counts end, half a count short of the tie. One more
+        # place of float32 keeps the sum from rounding back to the tie.
+        beyond = jnp.copysign(2.0 ** (jnp.finfo(dtype).nmant - 23), wanted)
+        aim = wanted + (_count_unit(residual.dtype) / 2 + beyond) * place
+    step = jnp.where(jnp.isfinite(weight), nearest_step(weight, aim, dtype), wanted)
 
     def residual_after(step: jax.Array) -> jax.Array:
         landed = rounded(weight + step, dtype)
@@ -88,22 +135,28 @@ def _compensated(
     # As bits, the step stays two bytes wide. Read back negated, it is not the expression that
     # `apply_updates` widens, which XLA would otherwise store in float32 for the two of them.
     minus_zero = _bits(jnp.array(-0.0, dtype))
-    step_bits = jnp.where(idle, minus_zero, _bits(step.astype(dtype)))
-    new = residual_after(-(step_bits ^ minus_zero).view(dtype).astype(FLOAT32))
-    # The residual is never NaN, but asking makes its pass read the weight before it changes.
-    return jnp.where(jnp.isnan(new), minus_zero, step_bits).view(dtype), new
+    step_bits = jnp.where(idle, minus_zero, _bits(narrowed(step, dtype)))
+    new = residual_after(-as_float32((step_bits ^ minus_zero).view(dtype)))
+    # Asking what is never so makes the residual's pass read the weight before it changes.
+    return jnp.where(never(new), minus_zero, step_bits).view(dtype), new
 
 
 @_compensated.defjvp
 def _compensated_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     step, residual = _compensated(*primals)
-    return (step, residual), (tangents[0].astype(step.dtype), jnp.zeros_like(residual))
+    unchanging = jax.custom_derivatives.zero_from_primal(residual)
+    return (step, residual), (tangents[0].astype(step.dtype), unchanging)
 
 
 @jax.jit
 def compensated(
-    update: jax.Array, param: jax.Array, residual: jax.Array, waiting: jax.Array | None
+    update: jax.Array,
+    param: jax.Array,
+    residual: jax.Array,
+    seeds: jax.Array | None,
+    waiting: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The update to emit, and the next residual. `waiting` is from `Turns.wait`."""
-    step, new = _compensated(*devices.sharded_alike(update, param, residual), waiting)
+    """The update to emit, and the next residual. Only an integer one needs `seeds`."""
+    uniform = None if seeds is None else noise.as_uniform(noise.dither(seeds, param.shape))
+    step, new = _compensated(*devices.sharded_alike(update, param, residual), uniform, waiting)
     return step, devices.resharded_like(new, residual)

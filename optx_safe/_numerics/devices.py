@@ -1,7 +1,7 @@
 """Where state lives on a mesh, and how replicas agree."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -74,6 +74,7 @@ def _replicated_if_local(leaf: Any, everywhere: NamedSharding) -> Any:
     return jax.device_put(leaf, everywhere) if local else leaf
 
 
+@jax.jit
 def sharded_like(leaf: Any, weight: Any) -> Any:
     """Zeros depend on nothing, so an automatic mesh has no sharding to propagate to them.
 
@@ -137,6 +138,20 @@ def replica_axes(value: jax.Array, shared: jax.Array, declared: Axes) -> Axes:
         if not tracked or axis in varying_axes(value) - varying_axes(shared):
             axes.append(axis)
     return tuple(dict.fromkeys(axes))
+
+
+def maxima(
+    terms: Sequence[jax.Array], lowest: Sequence[int], axes: Sequence[int], like: jax.Array
+) -> list[jax.Array]:
+    """The largest of each term along `axes`, on all devices that share `like`."""
+    if mesh_of(terms).empty:  # One pass. On a mesh, XLA would gather its partial results.
+        starts = tuple(jnp.asarray(low, terms[0].dtype) for low in lowest)
+        found = lax.reduce(tuple(terms), starts, lambda a, b: tuple(map(lax.max, a, b)), axes)
+    else:
+        found = [term.max(axes) for term in terms]
+    found = [jnp.expand_dims(one, axes) for one in found]
+    across = replica_axes(found[0], like, ())
+    return lax.pmax(found, across) if across else found
 
 
 def on_any(flag: jax.Array, axes: Axes) -> jax.Array:

@@ -11,6 +11,7 @@ from optx_safe._base.dtypes import FLOAT32, dtype_of, is_key, shape_of
 from optx_safe._base.trees import Shape
 
 _KEY_IMPL = "threefry2x32"
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its fractional part, times 2**32.
 
 
 def _random_bits(key: jax.Array, shape: Shape) -> jax.Array:
@@ -52,5 +53,24 @@ def _positions(shape: Shape) -> jax.Array:
 
 def uniform(seeds: jax.Array, shape: Shape) -> jax.Array:
     """Numbers in [0, 1) hashed from each position. `jax.random` does not fuse on the CPU."""
-    bits = _mix(_mix(_positions(shape) + seeds[0]) ^ seeds[1])
+    return as_uniform(_mix(_mix(_positions(shape) + seeds[0]) ^ seeds[1]))
+
+
+def as_uniform(bits: jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.int32).astype(FLOAT32) * 2.0**-24
+
+
+def dither_seeds(seed: jax.Array, leaf: int, step: jax.Array) -> jax.Array:
+    """An odd stride that is fixed for each leaf, and a start that moves with the step."""
+    stride = _mix(seed + np.uint32(leaf + 1)) | 1
+    return jnp.stack([stride, stride + step * _GOLDEN_RATIO])
+
+
+def dither(seeds: jax.Array, shape: Shape) -> jax.Array:
+    """32 bits for each position. Over the steps they spread evenly, as random ones do not.
+
+    Steps of the golden ratio fill the unit interval with the least clumping, so the rounding errors
+    of a slow average cancel sooner than a random walk's.
+    """
+    spread = _positions(shape) * seeds[0]
+    return spread * (spread | 1) + seeds[1]

@@ -6,7 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from optx_safe._numerics import devices, noise
-from optx_safe._numerics.rounding import as_float32, nearest_step, rounded, spacing
+from optx_safe._numerics.rounding import as_float32, narrowed, nearest_step, rounded, spacing
+
+
+def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(a) > jnp.abs(b), a, b)
 
 
 @jax.custom_jvp
@@ -21,13 +25,13 @@ def _stochastic(update: jax.Array, param: jax.Array, uniform: jax.Array) -> jax.
     short = update - moved(near)
     # Only an update in `dtype` can be emitted, so the next place to land may be as far away as
     # the update's own spacing. The extra eighth keeps a tie from rounding back.
-    gap = jnp.maximum(spacing(weight + update, dtype), spacing(update, dtype))
-    far = rounded(moved(near) + jnp.sign(short) * 1.125 * gap, dtype)
+    gap = spacing(_larger(weight + update, update), dtype, 1.125)
+    far = rounded(moved(near) + jnp.copysign(gap, short), dtype)
     in_range = jnp.abs(weight + moved(far)) <= float(jnp.finfo(dtype).max)
     goes_far = uniform * jnp.abs(moved(far) - moved(near)) < jnp.abs(short)
     step = jnp.where(goes_far & in_range, far, near)
     step = jnp.where(jnp.isfinite(weight), step, update)
-    return jnp.where(update == 0, -0.0, step).astype(dtype)
+    return narrowed(jnp.where(update == 0, -0.0, step), dtype)
 
 
 @_stochastic.defjvp

@@ -33,6 +33,7 @@ class Stage:
     skips: bool = False
     # Whether it rounds updates so that half-precision weights keep the small ones.
     keeps_small_updates: bool = False
+    residuals: str | None = None  # What must be added to the parameters to get the true weights.
     loss_scale: str | None = None
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

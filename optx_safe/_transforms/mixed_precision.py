@@ -1,5 +1,6 @@
 """Float32 optimizers for half-precision weights."""
 
+import contextlib
 import dataclasses
 from typing import Any, Literal, get_args
 
@@ -20,20 +21,25 @@ from optx_safe._base.dtypes import (
     is_half,
     overridden,
     to_record,
-    widened,
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of, spread_prefix, trainable, widen
 from optx_safe._compose.inner import Inner
 from optx_safe._contract import checks
 from optx_safe._contract.step import LeafStep, Step, check_state_type, check_step
+from optx_safe._contract.subjects import STATE
 from optx_safe._numerics import compensation, devices, noise, stochastic
 from optx_safe._numerics.turns import Turns
 from optx_safe._states import MixedPrecisionState
 
 _WHO = "mixed_precision"
 Rounding = Literal["compensated", "stochastic", "nearest"]
-_RESIDUAL_DTYPES = ("float32", "bfloat16", "float16")
+_RESIDUAL_DTYPES = ("float32", "bfloat16", "float16", "int16", "int8")
+_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+_SETTINGS = STATE._replace(
+    remedy="The state was made with another `rounding` or `residual_dtype`. To change them, move "
+    "the weights with full_precision and from_full_precision."
+)
 
 
 @by_value
@@ -62,9 +68,10 @@ def mixed_precision(
         rounding: `"compensated"`, `"stochastic"` or `"nearest"`.
         grad_dtype: The dtype in which the gradients of real leaves arrive, if it is not their
             parameters'. It may be a tree of dtypes, or `None`s, that is a prefix of the parameters.
-        residual_dtype: For compensated rounding: float32 (the default), bfloat16 or float16.
-        key: For stochastic rounding: a PRNG key or a seed, 0 by default. Replicas must
-            share it.
+        residual_dtype: For compensated rounding: float32 (the default), bfloat16, float16, or
+            int16 or int8, which count fractions of the weight's last place.
+        key: For stochastic rounding and integer residuals: a PRNG key or a seed, 0 by default.
+            Replicas must share it.
 
     Examples:
         >>> tx = optx_safe.mixed_precision(optx_safe.sgd(1e-3))
@@ -79,19 +86,25 @@ def mixed_precision(
     wrapped = Inner(_WHO, inner)
     hyper.check_choice(_WHO, "rounding", rounding, get_args(Rounding))
     declared = jax.tree.map(lambda dtype: hyper.float_dtype(_WHO, "grad_dtype", dtype), grad_dtype)
-    residual = hyper.float_dtype(_WHO, "residual_dtype", residual_dtype)
-    residual = FLOAT32 if residual is None else residual
-    hyper.check_choice(_WHO, "residual_dtype", residual.name, _RESIDUAL_DTYPES)
+    residual = _residual_dtype(residual_dtype)
+    compensates = rounding == "compensated"
+    # The name of the entry that holds the key, if an integer residual needs one for its dither.
+    key_name = f"{residual}_residual" if compensates and residual.kind == "i" else None
     hyper.check_key(_WHO, key)
 
     def stored(dtype: Dtype) -> Dtype | None:
         return residual if is_half(dtype) else None
 
+    def packed(key_data: Any) -> Tree:
+        if key_name:
+            return {key_name: key_data}
+        return key_data if rounding == "stochastic" else None
+
     def init(params: Tree) -> MixedPrecisionState:
         _refuse_unsigned(params)
         state = MixedPrecisionState(
-            residual=devices.buffers_like(params, stored) if rounding == "compensated" else None,
-            rounding_key=noise.key_data(key) if rounding == "stochastic" else None,
+            residual=devices.buffers_like(params, stored) if compensates else None,
+            rounding_key=packed(noise.key_data(key)),
             inner_state=wrapped.init(widen(trainable(params))),
             dtypes=record_of(params),
             grad_dtypes=to_record(_grad_dtypes(declared, params)),
@@ -111,26 +124,24 @@ def mixed_precision(
         if jax.tree_util.treedef_is_leaf(jax.tree.structure(declared)):
             expected = [overridden(dtype, declared) for dtype in from_record(state.dtypes)]
         step = check_step(_WHO, updates, state, params, extra_args, grad_dtypes=expected)
-        residuals: Leaves = [None] * len(step.leaves)
-        if rounding == "compensated":
+        like = {"rounding_key": packed(_KEY)}
+        checks.require_alike(_WHO, _SETTINGS, {"rounding_key": state.rounding_key}, like)
+        residuals = seeds = [None] * len(step.leaves)
+        if compensates:
             residuals = step.state_leaves("residual", state.residual, stored)
+        if state.rounding_key is not None:
+            next_key, seeds = noise.draw(jax.tree.leaves(state.rounding_key)[0], len(step.leaves))
+            state = state._replace(rounding_key=packed(next_key))
 
-        wide = step.with_leaves(map(_widened, step.leaves, residuals))
+        wide = step.with_leaves(map(_with_true_weight, step.leaves, residuals))
         steps, inner_state = wrapped.update(wide, state.inner_state)
         steps = wide.map(lambda leaf, update: cast(update, leaf.dtype), steps)
-        state = state._replace(inner_state=inner_state)
-        if rounding == "compensated":
-            steps, residuals = _compensated(step, steps, residuals)
+        if compensates:
+            steps, residuals = _compensated(step, steps, residuals, seeds)
             state = state._replace(residual=step.tree(residuals))
         elif rounding == "stochastic":
-            if state.rounding_key is None:
-                raise ValueError(
-                    f"{_WHO}: `state` has no key; it was made with another `rounding`."
-                )
-            next_key, seeds = noise.draw(state.rounding_key, len(steps))
             steps = step.map(_stochastic, steps, seeds)
-            state = state._replace(rounding_key=next_key)
-        return step.updates(steps), state
+        return step.updates(steps), state._replace(inner_state=inner_state)
 
     return Transformation(init, update)
 
@@ -159,23 +170,29 @@ def _refuse_unsigned(params: Tree) -> None:
         )
 
 
-def _widened(leaf: LeafStep, residual: jax.Array | None) -> LeafStep:
+def _residual_dtype(requested: Any) -> Dtype:
+    name = "float32" if requested is None else requested
+    with contextlib.suppress(TypeError):
+        name = jax.dtypes.canonicalize_dtype(jnp.dtype(name)).name
+    hyper.check_choice(_WHO, "residual_dtype", name, _RESIDUAL_DTYPES)
+    return jnp.dtype(name)
+
+
+def _with_true_weight(leaf: LeafStep, residual: jax.Array | None) -> LeafStep:
     """The leaf as the inner stage sees it. Decay and constraints need the true weight."""
-    dtype = widened(leaf.dtype)
-    param = cast(leaf.param, dtype)
-    if residual is not None and param is not None:
-        param = compensation.true_weight(leaf.param, residual)
-    grad = cast(leaf.grad, dtype)
-    return dataclasses.replace(leaf, dtype=dtype, grad_dtype=dtype, grad=grad, param=param)
+    if residual is None or leaf.param is None:
+        return leaf.widened()
+    return dataclasses.replace(leaf.widened(), param=compensation.true_weight(leaf.param, residual))
 
 
-def _compensated(step: Step, steps: Leaves, residuals: Leaves) -> tuple[Leaves, Leaves]:
+def _compensated(
+    step: Step, steps: Leaves, residuals: Leaves, seeds: Leaves
+) -> tuple[Leaves, Leaves]:
     steps, residuals, turns = list(steps), list(residuals), Turns()
     for i, leaf in enumerate(step.leaves):
         if leaf.grad is not None and is_half(leaf.dtype):
-            waiting = turns.wait(leaf.param)
             steps[i], residuals[i] = compensation.compensated(
-                steps[i], leaf.param, residuals[i], waiting
+                steps[i], leaf.param, residuals[i], seeds[i], turns.wait(leaf.param)
             )
             turns.done(residuals[i])
     return steps, residuals

@@ -1,0 +1,74 @@
+"""Running a stage whose state is partly in codes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from optx_safe._base.dtypes import is_traced
+from optx_safe._base.trees import Leaves, Tree
+from optx_safe._compose.inner import Inner
+from optx_safe._contract.step import Step
+from optx_safe._numerics import codes
+from optx_safe._numerics.codes import Codes, is_codes
+from optx_safe._numerics.turns import Turns
+from optx_safe._stages import walk
+
+
+def update(
+    inner: Inner, step: Step, state: Tree, seeds: Callable[[int], jax.Array], bits: int
+) -> tuple[Leaves, Tree]:
+    """Decodes `state`, runs `inner`, and encodes the result. `seeds` takes the index of a leaf."""
+    stored, treedef = jax.tree.flatten(state, is_leaf=is_codes)
+    coded = {i: leaf for i, leaf in enumerate(stored) if is_codes(leaf)}
+    if not coded:
+        return inner.update(step, state)
+
+    def run(coded: dict[int, Codes]) -> tuple[Leaves, Leaves]:
+        wide = [codes.decode(coded[i]) if i in coded else leaf for i, leaf in enumerate(stored)]
+        updates, new = inner.update(step, treedef.unflatten(wide))
+        return updates, jax.tree.leaves(new)
+
+    def headers_of(new: Leaves) -> dict[int, jax.Array]:
+        return {i: codes.header_for(new[i], old.header, bits=bits) for i, old in coded.items()}
+
+    has_branches = any(stage.ran for _, stage in walk.nodes(state))
+    if has_branches or not any(map(is_traced, jax.tree.leaves(coded))):
+        updates, new = run(coded)
+        headers = headers_of(new)
+    else:
+        updates, new, headers = _with_headers(jax.jit(run), headers_of, coded)
+
+    turns, indices = Turns(), treedef.unflatten(range(len(stored)))
+    for owner, owned in enumerate(inner.owned_leaves(step.tree(updates), indices)):
+        own = [i for i in owned if i in coded]
+        if updates[owner] is None:
+            for i in own:
+                new[i] = coded[i]
+        elif own:
+            # The update reads the old codes. Unless it is stored first, the CPU copies them all.
+            updates[owner], waiting = turns.hold(updates[owner])
+            for i in own:
+                new[i] = codes.encode(new[i], headers[i], seeds(i), waiting, bits=bits)
+                turns.done(*new[i].codes.values())
+    return updates, treedef.unflatten(new)
+
+
+def _with_headers(
+    run: Any, headers_of: Callable[[Leaves], Tree], coded: Tree
+) -> tuple[Leaves, Leaves, Tree]:
+    """Headers take one pass over the new values, and codes a second.
+
+    Between the two, the GPU compiler stores the values in float32. Behind a barrier it does not
+    see that they are the same, and computes them twice from the codes, which moves far less.
+    """
+    updates, new = run(coded)
+    if run.trace(coded).jaxpr.effects:  # Such as printing, which must happen once.
+        return updates, new, headers_of(new)
+
+    def on_gpu() -> Tree:
+        return headers_of(run(lax.optimization_barrier(coded))[1])
+
+    headers = lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, default=lambda: headers_of(new))
+    return updates, new, headers

@@ -1,0 +1,142 @@
+"""Floats in 8 or 16 bits. This is a checkpoint format.
+
+A code is the leading bits of the float itself, less an offset. Each row has a header with its own
+offset and number of mantissa bits, so a narrow row gets precision and a wide one range.
+
+```text
+header   10 bits   the row's largest finite magnitude, rounded up to 2 mantissa bits
+          3 bits   the number of mantissa bits, above the least
+          1 bit    whether a value is negative; if none is, the sign bit of a code adds range
+code     0 is zero, the largest magnitude is NaN, and the one below it is infinity
+```
+
+No value is ever multiplied by a scale, so one that has not changed is stored again exactly.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx_safe._base.by_value import public_path
+from optx_safe._base.dtypes import FLOAT32, INT32, Dtype
+from optx_safe._base.trees import Shape
+from optx_safe._numerics import devices, noise
+
+_SHORTEST_ROW = 32
+# The least and the most mantissa bits. A signed row takes one more at least.
+_MANTISSA = {8: (2, 6), 16: (7, 14)}
+_COARSE = 21  # The bits of a float32 below its first two mantissa bits.
+_INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
+
+
+@public_path
+class Codes(NamedTuple):
+    """An array of state that `quantize_state` has narrowed."""
+
+    codes: dict[str, jax.Array]
+    """One array of the original shape. Its key, such as `"float32_in_8_bits"`, puts the setting
+    into the structure, where no checkpoint library can cast it away."""
+    header: jax.Array
+    """One for each row."""
+
+
+class _Row(NamedTuple):
+    """A header, unpacked."""
+
+    shift: jax.Array  # The bits of a float32 that a code leaves out.
+    offset: jax.Array
+    largest: jax.Array  # The mask of a code's magnitude.
+
+
+def is_codes(node: object) -> bool:
+    return isinstance(node, Codes)
+
+
+def key_for(dtype: Dtype, bits: int) -> str:
+    return f"{dtype}_in_{bits}_bits"
+
+
+def dtype_and_bits(stored: Codes) -> tuple[Dtype, int]:
+    name, _, bits = next(iter(stored.codes)).removesuffix("_bits").rpartition("_in_")
+    return jnp.dtype(name), int(bits)
+
+
+def header_shape(shape: Shape) -> Shape:
+    """A row is the last axis, and those before it for as long as it is short."""
+    kept = max(len(shape) - 1, 0)
+    while kept and math.prod(shape[kept:]) < _SHORTEST_ROW:
+        kept -= 1
+    return shape[:kept] + (1,) * (len(shape) - kept)
+
+
+def _largest(signed: jax.Array, bits: int) -> jax.Array:
+    return np.int32(2**bits - 1) >> signed
+
+
+def _unpacked(header: jax.Array, bits: int) -> _Row:
+    header = header.astype(INT32)
+    mantissa, largest = (header >> 1 & 7) + _MANTISSA[bits][0], _largest(header & 1, bits)
+    return _Row(23 - mantissa, (header >> 4 << (mantissa - 2)) - (largest - 2), largest)
+
+
+def _as_bits(values: jax.Array) -> jax.Array:
+    return lax.stop_gradient(values).astype(FLOAT32).view(INT32)
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def header_for(values: jax.Array, like: jax.Array, *, bits: int) -> jax.Array:
+    """The header of `values`, shaped like `like`."""
+    floats = _as_bits(values)
+    magnitude = floats & _MAGNITUDE
+    magnitude = jnp.where(magnitude < _INFINITY, magnitude, 0)
+    # Less 1, zero wraps round to the top, and so cannot be the smallest.
+    terms = (magnitude, -((magnitude - 1) & _MAGNITUDE), (floats >> 31) & magnitude)
+    axes = [axis for axis, size in enumerate(like.shape) if size == 1]
+    found = devices.maxima(terms, (0, -_MAGNITUDE, 0), axes, like)
+    high, low, negative = found[0], -found[1], found[2]
+
+    signed = (negative != 0).astype(INT32)
+    top = jnp.minimum((high + (2**_COARSE - 1)) >> _COARSE, (_INFINITY >> _COARSE) - 1)
+    span = jnp.maximum(top - (low >> _COARSE), 1)
+    # The most mantissa bits with which the codes reach from the top down to the smallest value.
+    room = _largest(signed, bits) - 3
+    mantissa = 2 + lax.clz(span) - lax.clz(room)
+    mantissa -= (span << jnp.maximum(mantissa - 2, 0) > room).astype(INT32)
+    least, most = _MANTISSA[bits]
+    mantissa = jnp.clip(mantissa, least + signed, most)
+    return (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def encode(
+    values: jax.Array, header: jax.Array, seeds: jax.Array, waiting: jax.Array | None, *, bits: int
+) -> Codes:
+    """`values` as codes. Rounding is dithered, so it has no bias."""
+    seeds = seeds if waiting is None else seeds + waiting.astype(seeds.dtype)  # See `Turns`.
+    floats = _as_bits(values)
+    row, magnitude = _unpacked(header, bits), floats & _MAGNITUDE
+    dither = (noise.dither(seeds, values.shape) >> 9).view(INT32) >> (23 - row.shift)
+    # Below the range, a signed value becomes zero. An unsigned one may be a divisor, and does not.
+    floor = jnp.minimum(magnitude, row.largest >> (bits - 1))
+    code = jnp.clip(((magnitude + dither) >> row.shift) - row.offset, floor, row.largest - 2)
+    code = jnp.where(
+        magnitude < _INFINITY, code, row.largest - (magnitude == _INFINITY).astype(INT32)
+    )
+    code = jnp.where(magnitude == 0, 0, code | (floats >> 31 & ~row.largest))
+    return Codes({key_for(values.dtype, bits): code.astype(f"uint{bits}")}, header)
+
+
+@jax.jit
+def decode(stored: Codes) -> jax.Array:
+    (code,), (dtype, bits) = stored.codes.values(), dtype_and_bits(stored)
+    code, row = jnp.asarray(code, INT32), _unpacked(stored.header, bits)
+    magnitude = code & row.largest
+    beyond = magnitude - (row.largest - 1)
+    floats = jnp.where(beyond < 0, (magnitude + row.offset) << row.shift, _INFINITY | beyond << 22)
+    floats = jnp.where(magnitude == 0, 0, floats | (code ^ magnitude) << (32 - bits))
+    return floats.view(FLOAT32).astype(dtype)

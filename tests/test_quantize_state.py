@@ -1,0 +1,239 @@
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optax.contrib
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optx_safe as ox
+from benchmarks import streams
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    collectives,
+    make_step,
+    random_like,
+    scan,
+    train,
+)
+
+ADAM = optax.adam(1e-2)
+MATRIX = random_like(jnp.zeros((64, 64)), 0)
+both_widths = pytest.mark.parametrize("bits", [8, 16])
+
+
+def stored(values, bits=8, times=1):
+    """`values` after they have been kept as state, and stored again `times - 1` times."""
+    keep = optax.GradientTransformation(
+        jnp.zeros_like, lambda g, s, p=None: (s, jnp.where(g == 0, s, g))
+    )
+    tx, values = ox.quantize_state(keep, bits=bits, min_size=1), jnp.asarray(values, jnp.float32)
+    state = tx.update(values, tx.init(values))[1]
+    for _ in range(times):
+        found, state = tx.update(jnp.zeros_like(values), state)
+    return np.asarray(found)
+
+
+@pytest.mark.parametrize(
+    ("binades", "signed", "bits", "mantissa"),
+    [
+        (3, False, 8, 6),
+        (7, False, 8, 5),
+        (60, False, 8, 2),
+        (1, True, 8, 6),
+        (15, True, 8, 3),
+        (1, True, 16, 14),
+        (120, True, 16, 8),
+    ],
+)
+def test_a_rows_range_sets_its_precision(binades, signed, bits, mantissa):
+    rng = np.random.default_rng(0)
+    values = np.float32(2.0 ** rng.uniform(-binades / 2, binades / 2, (8, 512)))
+    values *= rng.choice([-1, 1], values.shape) if signed else 1
+    error = stored(values, bits) / values - 1
+    assert 2.0 ** -(mantissa + 1) < np.abs(error).max() <= 2.0**-mantissa
+    assert abs(error.mean()) < 2.0**-mantissa / 30
+
+
+@both_widths
+def test_an_unchanged_value_is_stored_exactly(bits):
+    values = MATRIX * 10.0 ** np.arange(-32, 32)[:, None]
+    np.testing.assert_array_equal(stored(values, bits, times=20), stored(values, bits))
+
+
+@both_widths
+@pytest.mark.parametrize("sign", [1, -1])
+def test_zero_inf_and_nan_stay_in_their_places(sign, bits):
+    values = np.float32([0, 1, sign * 2, np.nan, sign * np.inf, 1.5])
+    np.testing.assert_array_equal(stored(values, bits), values)
+    assert np.isfinite(stored(np.float32([3.4e38, sign * 3e38]), bits)).all()
+
+
+def test_only_zero_is_stored_as_zero_in_a_row_with_no_sign():
+    assert (stored([1e30, 1e-30, 0]) > 0).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("scale", [1, 1e-3])
+@pytest.mark.parametrize("tx", [ADAM, ox.adadelta()], ids=["adam", "adadelta"])
+@pytest.mark.parametrize("stream", streams.STREAMS)
+def test_updates_follow_float32_on_hard_gradients(stream, tx, scale):
+    error, norm = streams.compare(ox.quantize_state(tx), tx, stream, scale)
+    assert error < 0.25 and abs(norm - 1) < 0.08
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.adamw(1e-2),
+        optax.adagrad(0.1),
+        optax.rmsprop(1e-2, momentum=0.9),
+        optax.lamb(1e-2),
+        optax.adam(1e-2, mu_dtype=jnp.bfloat16),
+        ox.accumulate(ox.sgd(0.1, 0.9), 2),
+        optax.contrib.schedule_free_adamw(1e-2),
+    ],
+)
+def test_any_optimizer_in_16_bits_is_close_to_itself(inner):
+    grads = random_like(jnp.zeros((10, 64, 64)), 1)
+    found, state = scan(ox.quantize_state(inner, bits=16), MATRIX, grads)
+    moved = scan(inner, MATRIX, grads)[0] - MATRIX
+    assert 0 < jnp.linalg.norm(found - MATRIX - moved) < 0.01 * jnp.linalg.norm(moved)
+    assert any(leaf.dtype == jnp.uint16 for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(
+    ("inner", "dtype", "expected"),
+    [
+        (ADAM, "float32", "uint8 uint16 uint8 uint16"),
+        (ADAM, "complex64", "complex64 complex64"),
+        (optax.contrib.schedule_free_adamw(1e-2), "float32", "uint8 uint16 float32"),
+        (optax.adafactor(1e-2), "float32", "float32 float32 float32"),
+        (ox.accumulate(ox.sgd(0.1, 0.9), 2), "float32", "float32 uint8 uint16"),
+        (optax.MultiSteps(optax.sgd(0.1, 0.9), 2), "float32", "uint8 uint16 float32"),
+        (ox.mixed_precision(ox.sgd(0.1, 0.9)), "bfloat16", "float32 uint8 uint16"),
+        (ox.quantize_state(ox.sgd(0.1, 0.9), min_size=10**6), "float32", "uint8 uint16"),
+    ],
+)
+def test_audit_shows_what_is_narrowed(inner, dtype, expected):
+    params = {"large": jax.ShapeDtypeStruct((256, 256), dtype), "small": jnp.ones(4095, dtype)}
+    report = ox.audit(ox.quantize_state(inner), params)
+    assert " ".join(report.leaves[0].state_dtypes) == expected
+    assert "uint8" not in report.leaves[1].state_dtypes and not report.findings
+
+
+@pytest.mark.parametrize(
+    "shape", [(4099,), (1, 4097), (5000, 1), (2049, 3), (3, 3, 37, 13), (130, 33)]
+)
+@pytest.mark.parametrize(
+    ("settings", "limit"), [({"rounding": "stochastic"}, 4.2), ({"residual_dtype": "int8"}, 5.2)]
+)
+def test_any_shape_takes_few_bytes(shape, settings, limit):
+    tx, params = (
+        ox.mixed_precision(ox.quantize_state(ADAM), **settings),
+        jnp.zeros(shape, "bfloat16"),
+    )
+    found, state = scan(tx, params, jnp.ones((3, *shape), "bfloat16"))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves((found, state))) <= limit * params.size
+    assert abs(found.astype("float32").mean() + 0.03) < 1e-3
+
+
+def test_half_precision_weights_get_a_float32_optimizer():
+    tx, params = ox.quantize_state(ADAM), jnp.zeros((64, 64), jnp.float16)
+    assert_close(train(tx, params, [params + 2.0**-14])[0], np.full((64, 64), -0.01), rtol=2e-3)
+
+
+@pytest.mark.parametrize("settings", [{"rounding": "stochastic"}, {"residual_dtype": "int8"}])
+def test_a_nan_or_a_zero_gradient_concerns_one_weight(settings):
+    tx, start = ox.mixed_precision(ox.quantize_state(ADAM), **settings), MATRIX.astype("bfloat16")
+    grads = random_like(jnp.zeros((20, 64, 64), "bfloat16"), 1).at[:, :, 0].set(0)
+    found = scan(tx, start, grads.at[3, 5, 5].set(jnp.nan))[0]
+    assert np.argwhere(np.isnan(found.astype("float32"))).tolist() == [[5, 5]]
+    assert_same_bits(found[:, 0], start[:, 0])
+
+
+def test_a_print_inside_happens_once(capsys):
+    chatty = optax.stateless(lambda g, _: jax.debug.print("step") or g)
+    train(ox.quantize_state(optax.chain(chatty, ADAM)), MATRIX, [MATRIX])
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "step\n"
+
+
+@pytest.mark.parametrize("bad", [{"bits": 4}, {"bits": 8.0}, {"min_size": -1}, {"key": "a"}])
+def test_bad_settings(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
+        ox.quantize_state(ADAM, **bad)
+
+
+def small(bits=8, **settings):
+    return ox.mixed_precision(ox.quantize_state(optax.adamw(1e-2), bits=bits), **settings)
+
+
+@pytest.mark.parametrize(
+    ("other", "name"),
+    [
+        (small(16, residual_dtype="int8"), "float32_in_(8|16)_bits"),
+        (small(residual_dtype="int16"), "int(8|16)_residual"),
+        (small(residual_dtype="float32"), "int8_residual|rounding_key"),
+    ],
+)
+def test_a_state_from_other_settings_is_refused_by_name(other, name, tmp_path):
+    params = MATRIX.astype("bfloat16")
+    state = small(residual_dtype="int8").init(params)
+    with pytest.raises(ox.StructureError, match=name):
+        other.update(params, state, params)
+    with pytest.raises(ox.StructureError, match=name):
+        ox.check_state(other, state, params)
+    with pytest.raises((ValueError, ox.StructureError), match=name):
+        restored = flax.serialization.from_bytes(
+            other.init(params), flax.serialization.to_bytes(state)
+        )
+        other.update(params, restored, params)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        with pytest.raises((ValueError, ox.StructureError), match=name):
+            other.update(
+                params, checkpointer.restore(tmp_path / "state", other.init(params)), params
+            )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["rows", "columns"])
+@pytest.mark.parametrize("settings", [{"rounding": "stochastic"}, {"residual_dtype": "int8"}])
+def test_four_devices_give_the_same_bits_and_resume_on_one(settings, spec, kind, tmp_path):
+    tx, plain = small(**settings), MATRIX.astype("bfloat16")
+    grads = [random_like(plain, seed) for seed in range(1, 7)]
+    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (kind,)), spec)
+    params = jax.device_put(plain, sharding)
+    start = jax.jit(tx.init)(params)
+    halfway = train(tx, params, jax.device_put(grads[:3], sharding), state=start)
+    for leaf in jax.tree.leaves((start, tx.init(params), halfway)):
+        assert leaf.shape != plain.shape or leaf.sharding.is_equivalent_to(sharding, 2)
+    crossing = collectives(jax.jit(make_step(tx)).lower(*halfway, params).compile())
+    assert all(op == "all-reduce" and "64," not in result for op, result, _ in crossing)
+
+    like = plain, tx.init(plain)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", halfway)
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "state", like)
+    from_flax = flax.serialization.from_bytes(like, flax.serialization.to_bytes(halfway))
+    for params, state in (from_orbax, from_flax):
+        assert_same_bits(train(tx, params, grads[3:], state=state), train(tx, plain, grads))
+
+
+def test_rows_split_across_shard_map_share_their_header():
+    tx, grads = (
+        ox.quantize_state(optax.trace(0.9), bits=16),
+        MATRIX * 2.0 ** (np.arange(64)[None] // 16),
+    )
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+        params = jax.device_put(jnp.zeros((64, 64)), P(None, "x"))
+        specs = P(None, "x"), jax.tree.map(lambda leaf: leaf.sharding.spec, tx.init(params))
+        step = jax.shard_map(make_step(tx), in_specs=(*specs, specs[0]), out_specs=specs)
+        found = train(tx, params, [grads] * 2, lambda _: jax.jit(step))[0]
+    assert_close(found, 2.9 * grads, rtol=1e-3)
