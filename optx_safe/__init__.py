@@ -2,6 +2,7 @@
 
 from optx_safe import _moved
 from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError
+from optx_safe._base.rows import Rows
 from optx_safe._contract.apply_updates import apply_updates
 from optx_safe._contract.check_state import check_state
 from optx_safe._contract.same_dtype import assert_same_float_dtype
@@ -11,6 +12,7 @@ from optx_safe._diagnostics.report import Report
 from optx_safe._numerics.codes import Codes
 from optx_safe._readers.full_precision import from_full_precision, full_precision
 from optx_safe._readers.has_updated import has_updated
+from optx_safe._readers.metrics import metrics
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._states import (
     AccumulateState,
@@ -28,10 +30,13 @@ from optx_safe._transforms.accumulator import Accumulator, accumulator
 from optx_safe._transforms.adadelta import adadelta, scale_by_adadelta
 from optx_safe._transforms.guard import guard
 from optx_safe._transforms.loss_scaling import loss_scaling
+from optx_safe._transforms.microbatched_grad import microbatched_grad
 from optx_safe._transforms.mixed_precision import mixed_precision
 from optx_safe._transforms.quantize_state import QuantizedState, quantize_state
+from optx_safe._transforms.row_sparse import RowSparseState, row_sparse
 from optx_safe._transforms.sgd import sgd
 from optx_safe._transforms.skip_nonfinite import skip_nonfinite
+from optx_safe._transforms.skip_spikes import SkipSpikesState, skip_spikes
 
 __all__ = [
     "AccumulateState",
@@ -48,10 +53,13 @@ __all__ = [
     "MixedPrecisionState",
     "QuantizedState",
     "Report",
+    "RowSparseState",
+    "Rows",
     "ScaleByAdadeltaState",
     "SgdState",
     "ShapeError",
     "SkipNonfiniteState",
+    "SkipSpikesState",
     "StructureError",
     "accumulate",
     "accumulator",
@@ -65,12 +73,16 @@ __all__ = [
     "guard",
     "has_updated",
     "loss_scaling",
+    "metrics",
+    "microbatched_grad",
     "mixed_precision",
     "quantize_state",
+    "row_sparse",
     "scale_by_adadelta",
     "scale_loss",
     "sgd",
     "skip_nonfinite",
+    "skip_spikes",
 ]
 
 _moved.keep_old_paths()

@@ -36,7 +36,12 @@ class AdadeltaState(NamedTuple):
     dtypes: Record
 
     def stage(self) -> Stage:
-        return Stage("adadelta", per_param=("e_g", "e_x"), dtypes=self.dtypes)
+        return Stage(
+            "adadelta",
+            per_param=("e_g", "e_x"),
+            dtypes=self.dtypes,
+            metrics=lambda: {"steps": self.count},
+        )
 
 
 class SgdState(NamedTuple):
@@ -48,7 +53,9 @@ class SgdState(NamedTuple):
     dtypes: Record
 
     def stage(self) -> Stage:
-        return Stage("sgd", per_param=("trace",), dtypes=self.dtypes)
+        return Stage(
+            "sgd", per_param=("trace",), dtypes=self.dtypes, metrics=lambda: {"steps": self.count}
+        )
 
 
 class AccumulateState(NamedTuple):
@@ -79,6 +86,13 @@ class AccumulateState(NamedTuple):
             sums="acc_grads",
             filled=self.mini_step,
             window=True,
+            metrics=lambda: {
+                "steps": self.gradient_step,
+                "window_fill": self.mini_step,
+                # With `axis_name`, these two have an entry for each replica.
+                "window_weight": self.total_weight.sum(),
+                "dropped": self.dropped.sum(),
+            },
         )
 
 
@@ -138,6 +152,7 @@ class SkipNonfiniteState(NamedTuple):
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
             skips=True,
+            metrics=lambda: {"skipped": self.total_notfinite},
         )
 
 
@@ -161,6 +176,7 @@ class LossScalingState(NamedTuple):
             ran=lambda: self.inner_ran,
             skips=True,
             loss_scale="scale",
+            metrics=lambda: {"loss_scale": self.scale, "skipped": self.total_notfinite},
         )
 
 

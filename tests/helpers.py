@@ -29,6 +29,8 @@ TRANSFORMATIONS = {
     "int8-residual": ox.mixed_precision(ox.sgd(0.1), residual_dtype=jnp.int8),
     "quantized": ox.quantize_state(ox.adadelta(), bits=16, min_size=1),
     "skip_nonfinite": ox.skip_nonfinite(ox.adadelta()),
+    "skip_spikes": ox.skip_spikes(ox.adadelta(), window=2, sigmas=1e3),
+    "row_sparse": ox.row_sparse(ox.sgd(0.1, 0.9)),
     "guard": ox.guard(ox.sgd(0.1, 0.9)),
     "stack": ox.mixed_precision(
         ox.loss_scaling(ox.accumulate(ox.adadelta(), 3), init_scale=4.0, growth_interval=2)
@@ -110,3 +112,7 @@ def collectives(compiled):
         for line in block.splitlines()
         if (match := re.search(COLLECTIVE, line))
     ]
+
+
+def is_scalar(result_type):
+    return re.fullmatch(r"\(?(\w+\[\](, )?)+\)?", result_type)

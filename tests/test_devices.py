@@ -1,7 +1,5 @@
 """Four CPU devices."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,18 +14,16 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     collectives,
+    is_scalar,
     make_step,
     needs_jax,
     random_like,
     train,
 )
 
+SKIPPING = ("skip_nonfinite", "skip_spikes", "stack")
 mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 SHARDED = TRANSFORMATIONS | {"around-optax": ox.mixed_precision(ox.accumulate(optax.adam(0.1), 2))}
-
-
-def is_scalar(result_type):
-    return re.fullmatch(r"\(?(\w+\[\](, )?)+\)?", result_type)
 
 
 @mesh_kinds
@@ -57,7 +53,7 @@ def test_state_follows_its_parameters_and_nothing_is_gathered(name, kind, varian
     assert_close((params, state), train(tx, plain, grads), atol=1e-6)
     # Only the verdict on inf and NaN may cross devices.
     assert all(op == "all-reduce" and is_scalar(result) for op, result, _ in collectives(step))
-    assert not collectives(step) or name in ("skip_nonfinite", "stack")
+    assert not collectives(step) or name in SKIPPING
 
 
 def loss(w, x, mask):
@@ -199,7 +195,7 @@ def test_replicas_agree_when_one_overflows(how):
 def test_shards_of_one_parameter_inside_shard_map(name):
     tx, plain = TRANSFORMATIONS[name], jnp.linspace(-1, 1, 8)
     grads = [random_like(plain, seed) for seed in range(4)]
-    if name in ("skip_nonfinite", "stack"):
+    if name in SKIPPING:
         grads[1] = grads[1].at[0].set(jnp.nan)
     with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
         params = jax.device_put(plain, P("x"))

@@ -33,6 +33,8 @@ LAYERS = {
     "mixed": (ox.mixed_precision, model.Wrapper),
     "quantized": (lambda tx: ox.quantize_state(tx, bits=16, min_size=1), model.Wrapper),
     "skip": (ox.skip_nonfinite, model.Skip),
+    # With so few steps it never has enough history, but it still skips a NaN.
+    "spikes": (ox.skip_spikes, model.Skip),
     "scaling": (
         lambda tx: ox.loss_scaling(tx, init_scale=2.0, growth_interval=3),
         lambda inner: model.Skip(inner, 2.0),
@@ -93,14 +95,17 @@ def events(seed, steps=12):
 
 
 def counters(state):
-    kinds = (ox.AccumulateState, ox.SkipNonfiniteState, ox.LossScalingState)
+    kinds = (ox.AccumulateState, ox.SkipNonfiniteState, ox.LossScalingState, ox.SkipSpikesState)
     found = []
     for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds)):
         if isinstance(node, ox.AccumulateState):
             found += [node.mini_step, node.gradient_step, node.dropped]
             found += counters(node.inner_opt_state)
         elif isinstance(node, kinds):
-            found += [node.total_notfinite, *counters(node.inner_state)]
+            found += [
+                getattr(node, "total_spikes" if "norms" in node._fields else "total_notfinite"),
+                *counters(node.inner_state),
+            ]
     return [int(count) for count in found]
 
 

@@ -101,3 +101,26 @@ def test_a_skip_leaves_a_window_bit_for_bit(before, variant):
     found, after = train(tx, params, [jnp.array([1, np.inf])], variant, state, local_step=[0])
     assert_same_bits((found, after.inner_state), (params, state.inner_state))
     assert not ox.has_updated(after)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"init_scale": 8, "min_scale": 2, "max_scale": 16}, [8, 4, 2, 2, 4, 8, 16, 16]),
+        ({"min_scale": 4, "max_scale": 4}, [4] * 8),
+        ({"init_scale": 1, "min_scale": 4}, [4, 4, 4, 4, 8, 16, 32, 64]),
+        ({"init_scale": 2.0**-20}, [2.0**-20] * 4 + [2.0**e for e in range(-19, -15)]),
+    ],
+)
+def test_the_scale_keeps_to_its_bounds(settings, expected):
+    tx = ox.loss_scaling(ox.sgd(1.0), growth_interval=1, **settings)
+    grads = scalars(*[np.nan] * 3, 1, 1, 1, 1)
+    assert [train(tx, ZERO, grads[:n])[1].scale for n in range(8)] == expected
+
+
+@pytest.mark.parametrize(
+    "bad", [{"min_scale": 0}, {"max_scale": np.inf}, {"min_scale": 4, "max_scale": 2}]
+)
+def test_bad_bounds(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
+        ox.loss_scaling(ox.sgd(1.0), **bad)

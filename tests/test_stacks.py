@@ -20,6 +20,8 @@ WRAPPERS = {
     "mixed": ox.mixed_precision,
     "skip": ox.skip_nonfinite,
     "scaling": lambda tx: ox.loss_scaling(tx, init_scale=1.0),
+    "spikes": ox.skip_spikes,
+    "quantized": lambda tx: ox.quantize_state(tx, min_size=1),
     "window": lambda tx: ox.accumulate(tx, 1),
     "chain": lambda tx: ox.guard(optax.chain(optax.clip(1e3), tx)),
     # Both of these fail on a `None` gradient, so zeros stand in for it.

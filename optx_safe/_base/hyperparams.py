@@ -82,6 +82,15 @@ def check_integer(who: str, name: str, value: Any, minimum: int) -> None:
     check_number(who, name, value, allowed, kinds="iu")
 
 
+def check_static_integer(who: str, name: str, value: Any, minimum: int) -> None:
+    if is_traced(value):
+        raise ValueError(
+            f"{who}: `{name}` sets a shape, so it cannot be traced. "
+            f"With optax.inject_hyperparams, pass static_args={name!r}."
+        )
+    check_integer(who, name, value, minimum)
+
+
 def check_flag(who: str, name: str, value: Any) -> None:
     check_number(who, name, value, Range("True or False", lambda x: x in (0, 1)), kinds="biu")
 

@@ -8,8 +8,10 @@ import optax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import INT32, Dtype
+from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves
 from optx_safe._contract.keywords import checked_flag, checked_weight
+from optx_safe._numerics import rows
 from optx_safe._numerics.kernels import leaf_kernel
 
 Reduction = Literal["mean", "sum"]
@@ -43,12 +45,18 @@ class Window(NamedTuple):
     def add(
         self, grads: Leaves, weight: jax.Array, restart: Any = False, divide_by: Any = None
     ) -> "Window":
-        """Adds `weight * grads`. The same pass can first clear the sums, and then divide them."""
+        """Adds `weight * grads`. For arrays, the same pass can clear the sums and divide them."""
         scalars = (weight, restart, divide_by)
-        sums = [
-            None if total is None else _add_leaf(scalars, total, grad).astype(total.dtype)
-            for total, grad in zip(self.sums, grads, strict=True)
-        ]
+
+        def added(total: Any, grad: Any) -> Any:
+            if not is_rows(grad):
+                return (
+                    None if total is None else _add_leaf(scalars, total, grad).astype(total.dtype)
+                )
+            indices, values = rows.merged(grad, len(total))
+            return rows.scatter(total, indices, added(rows.gather(total, indices), values))
+
+        sums = [*map(added, self.sums, grads)]
         return Window(sums, self.weight + weight)
 
     def emptied(self) -> "Window":

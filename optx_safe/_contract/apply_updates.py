@@ -1,12 +1,14 @@
 """Adding updates to parameters."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from optx_safe._base.dtypes import as_array, dtype_of
-from optx_safe._base.trees import Tree, flatten
-from optx_safe._contract import checks
+from optx_safe._base.rows import is_rows
+from optx_safe._base.trees import Tree, flatten, map_leaves
+from optx_safe._contract import checks, sparse
 from optx_safe._contract.checks import Subject
 from optx_safe._contract.step import is_absent
+from optx_safe._numerics import rows
 
 Params = TypeVar("Params")
 _WHO = "apply_updates"
@@ -31,7 +33,8 @@ def apply_updates(params: Params, updates: Tree) -> Params:
     Args:
         params: The parameters. Leaves that are not updated may be anything, and `None`
             stays `None`.
-        updates: A tree of the same structure. `None` or float0 leaves a parameter as it is.
+        updates: A tree of the same structure. `None` or float0 leaves a parameter as it is,
+            and `Rows` changes only those rows.
 
     Raises:
         StructureError: If the trees differ.
@@ -43,16 +46,19 @@ def apply_updates(params: Params, updates: Tree) -> Params:
         >>> optx_safe.apply_updates(params, {"w": jnp.ones(2), "activation": None})
         {'activation': 'relu', 'w': Array([2., 2.], dtype=float32)}
     """
-    checks.require_structure(_WHO, _UPDATES, updates, params)
+    dense = sparse.as_dense(_WHO, updates, params)
+    checks.require_structure(_WHO, _UPDATES, dense, params)
     weights, treedef = flatten(params)
-    steps = treedef.flatten_up_to(updates)
-    pairs = [
-        (w, None if w is None or is_absent(step) else step)
-        for w, step in zip(weights, steps, strict=True)
-    ]
-    stand_ins = treedef.unflatten(weight if step is None else step for weight, step in pairs)
-    checks.require_alike(_WHO, _UPDATES, stand_ins, params)
-    return treedef.unflatten(
-        weight if step is None else (as_array(weight) + step).astype(dtype_of(weight))
-        for weight, step in pairs
+    stand_ins = map_leaves(
+        lambda w, step: w if w is None or is_absent(step) else step, params, dense
     )
+    checks.require_alike(_WHO, _UPDATES, stand_ins, params)
+    return treedef.unflatten(map(_added, weights, treedef.flatten_up_to(updates)))
+
+
+def _added(weight: Any, step: Any) -> Any:
+    if weight is None or is_absent(step):
+        return weight
+    if is_rows(step):
+        return rows.add(as_array(weight), step)
+    return (as_array(weight) + step).astype(dtype_of(weight))

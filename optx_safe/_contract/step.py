@@ -22,7 +22,7 @@ from optx_safe._base.dtypes import (
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
-from optx_safe._contract import checks, keywords
+from optx_safe._contract import checks, keywords, sparse
 from optx_safe._contract.checks import Subject
 from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.subjects import DECLARED_GRADS, GRADS, PARAMS, STATE
@@ -200,6 +200,7 @@ def check_step(
 
     Without `params`, the per-parameter state `like` stands in for them, less `leading` axes.
     """
+    sparse.refuse_sparse(who, grads)
     dtypes = from_record(state.dtypes)
     reference, leading = (like, leading) if params is None else (params, 0)
     given, treedef = flatten(grads)

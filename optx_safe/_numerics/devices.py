@@ -92,6 +92,23 @@ def _explicit_spec(array: Any) -> PartitionSpec | None:
     return jax.typeof(array).sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
 
 
+def sharded_axes(array: Any, dimensions: int | None = None) -> Axes:
+    """The explicit mesh axes over which the first `dimensions` of `array` are spread."""
+    return tuple(jax.tree.leaves(tuple(_explicit_spec(array) or ())[:dimensions]))
+
+
+def explicit_sharding(array: Any, replicate: bool = False) -> NamedSharding | None:
+    if (spec := _explicit_spec(array)) is None:
+        return None
+    return NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec() if replicate else spec)
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    return (
+        reshard(array, explicit_sharding(array, replicate=True)) if sharded_axes(array) else array
+    )
+
+
 def resharded_like(array: Any, like: Any) -> Any:
     """On an explicit mesh, `array` laid out as `like` is. They differ if only state is sharded."""
     spec = _explicit_spec(like)
@@ -102,7 +119,7 @@ def resharded_like(array: Any, like: Any) -> Any:
 
 def sharded_alike(*arrays: Any) -> list[Any]:
     """`arrays`, all laid out like the first that is sharded, so that no data moves."""
-    sharded = (array for array in arrays if any(_explicit_spec(array) or ()))
+    sharded = (array for array in arrays if sharded_axes(array))
     like = next(sharded, None)
     return [resharded_like(as_array(array), like) for array in arrays]
 
@@ -158,14 +175,19 @@ def on_any(flag: jax.Array, axes: Axes) -> jax.Array:
     return lax.pmax(flag.astype(jnp.int32), axes) > 0 if axes else flag
 
 
+def require_unreduced() -> None:
+    if jax.__version_info__ < _UNREDUCED_SINCE:
+        raise NotImplementedError(
+            f"Unreduced gradients need JAX 0.10.2 or newer, and this is {jax.__version__}."
+        )
+
+
 def unreduced_axes(grad: jax.Array) -> Axes:
     """The explicit mesh axes over which `grad` is a sum that has not been carried out."""
     sharding = jax.typeof(grad).sharding
     axes = tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
-    if axes and jax.__version_info__ < _UNREDUCED_SINCE:
-        raise NotImplementedError(
-            f"Unreduced gradients need JAX 0.10.2 or newer, and this is {jax.__version__}."
-        )
+    if axes:
+        require_unreduced()
     return axes
 
 

@@ -118,7 +118,7 @@ def _shown_by(state: Tree, leaves: dict[Path, Any]) -> list[Path] | None:
                 return paths
         if (paths := _shown_by(node.inner, leaves)) is not None:
             return paths
-    if walk.outermost(state):
+    if any(node.is_group for node in walk.nodes(state)):
         return None
     parts = jax.tree.leaves(state, is_leaf=lambda part: _mirrored(part, leaves) is not None)
     return next((paths for part in parts if (paths := _mirrored(part, leaves)) is not None), None)

@@ -35,7 +35,10 @@ class Stage:
     keeps_small_updates: bool = False
     residuals: str | None = None  # What must be added to the parameters to get the true weights.
     loss_scale: str | None = None
-    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    takes_rows: bool = False
+    # For `metrics`: scalars under our names, and trees under the user's.
+    metrics: Callable[[], Mapping[str, Any]] = dict
+    measurements: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def stage_of(state: Any) -> Stage | None:
@@ -52,11 +55,20 @@ def stage_of(state: Any) -> Stage | None:
             ran=lambda: (state.mini_step == 0) & (state.gradient_step != 0),
             sums="acc_grads",
             filled=state.mini_step,
+            metrics=lambda: {"steps": state.gradient_step, "window_fill": state.mini_step},
         )
     if isinstance(state, optax.ApplyIfFiniteState):
         return Stage(
-            "apply_if_finite", inner="inner_state", ran=lambda: state.last_finite, skips=True
+            "apply_if_finite",
+            inner="inner_state",
+            ran=lambda: state.last_finite,
+            skips=True,
+            metrics=lambda: {"skipped": state.total_notfinite},
         )
     if isinstance(state, optax.InjectStatefulHyperparamsState):
-        return Stage("inject_hyperparams", inner="inner_state")
+        return Stage("inject_hyperparams", inner="inner_state", measurements=state.hyperparams)
+    if isinstance(state, optax.SnapshotState):
+        return Stage("snapshot", measurements=state.measurement)
+    if isinstance(state, optax.MonitorState):
+        return Stage("monitor", measurements=state.measurements)
     return None

@@ -12,6 +12,7 @@ from optx_safe._base.trees import Tree
 from optx_safe._stages.stage import Stage, stage_of
 
 _GROUP = Stage("masked", inner="inner_state")
+_GROUPS = jax.tree_util.GetAttrKey("inner_states")
 
 
 class Node(NamedTuple):
@@ -33,13 +34,21 @@ def _node(state: Any) -> Node | None:
     return None if stage is None else Node(state, stage)
 
 
-def _is_node(state: Any) -> bool:
+def is_node(state: Any) -> bool:
     return isinstance(state, tuple) and _node(state) is not None
 
 
 def outermost(state: Tree) -> list[Node]:
     """The nodes that no other node encloses, in the order in which they run."""
-    return [node for part in jax.tree.leaves(state, is_leaf=_is_node) if (node := _node(part))]
+    return [node for part in jax.tree.leaves(state, is_leaf=is_node) if (node := _node(part))]
+
+
+def labels(state: Tree) -> list[Any]:
+    """For each outermost node, its label if it is a group of a partition, and otherwise `None`."""
+    parts = jax.tree.leaves_with_path(state, is_leaf=is_node)
+    return [
+        path[-1].key if path[-2:-1] == (_GROUPS,) else None for path, part in parts if is_node(part)
+    ]
 
 
 def nodes(state: Tree, until: Callable[[Stage], Any] | None = None) -> Iterator[Node]:
@@ -68,7 +77,7 @@ def map_outermost(
         node = _node(part)
         return on_node(node, *others) if node else on_leaf(part, *others)
 
-    return jax.tree.map(visit, state, *rest, is_leaf=_is_node)
+    return jax.tree.map(visit, state, *rest, is_leaf=is_node)
 
 
 def map_nodes(function: Callable[[Node], Any], state: Tree) -> Tree:

@@ -20,9 +20,10 @@ from optx_safe._base.dtypes import (
     shape_of,
     storage_dtype,
 )
+from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of
 from optx_safe._compose.window import REDUCTIONS, Reduction, Window, count_if, entry
-from optx_safe._contract import checks
+from optx_safe._contract import checks, sparse
 from optx_safe._contract.checks import Subject
 from optx_safe._contract.step import check_scalars, check_state_type, check_step
 from optx_safe._numerics import devices
@@ -63,7 +64,8 @@ def accumulator(
 
     - `init(like)` makes an empty state for gradients like the tree `like`.
     - `add(state, grads, *, weight=1.0, local_step=None)` returns the state with `grads` added.
-      If `local_step` is below `state.global_step`, it only adds 1 to `state.dropped`.
+      If `local_step` is below `state.global_step`, it only adds 1 to `state.dropped`. A leaf
+      may be `Rows`.
     - `take(state)` returns the weighted mean or sum of all `state.count` gradients, and an empty
       state at the next `global_step`. With nothing gathered it returns zeros and the same state.
       The result has the dtypes of `like`.
@@ -127,11 +129,14 @@ def accumulator(
         local_step: jax.typing.ArrayLike | None = None,
     ) -> AccumulatorState:
         state = checked(state)
-        step = check_step(who, grads, state, None, {}, like=state.acc_grads, subject=_GRADS)
-        check_declared(grads, step.grads)
+        dense = sparse.as_dense(who, grads, state.acc_grads)
+        step = check_step(who, dense, state, None, {}, like=state.acc_grads, subject=_GRADS)
+        check_declared(dense, step.grads)
         sums = step.state_leaves("acc_grads", state.acc_grads, storage_dtype)
         new = entry(who, state.total_weight.dtype, weight, local_step, state.global_step)
-        window = Window(sums, state.total_weight).add(step.grads, new.weight)
+        given = step.treedef.flatten_up_to(grads)
+        terms = step.map(lambda leaf, grad: grad if is_rows(grad) else leaf.grad, given)
+        window = Window(sums, state.total_weight).add(terms, new.weight)
         return state._replace(
             count=count_if(new.fresh, state.count),
             dropped=count_if(new.stale, state.dropped),

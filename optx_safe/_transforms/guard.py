@@ -7,11 +7,13 @@ import optax
 
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import dtype_of
-from optx_safe._base.trees import Tree, record_of
+from optx_safe._base.trees import Tree, map_leaves, record_of
 from optx_safe._compose.inner import Inner
+from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import check_wrapped_step, differentiated, is_per_example
-from optx_safe._contract.step import check_state_type
+from optx_safe._contract.step import check_state_type, is_absent
 from optx_safe._numerics import devices
+from optx_safe._stages import walk
 from optx_safe._states import GuardState
 
 
@@ -49,12 +51,16 @@ def guard(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, GuardState]:
         state = check_state_type(who, state, GuardState)
-        per_example = is_per_example(state)
-        grads = jax.tree.map(_one_example, updates) if per_example else updates
+        grads = jax.tree.map(_one_example, updates) if is_per_example(state) else updates
+        if params is not None and walk.first(state, lambda stage: stage.takes_rows):
+            grads = sparse.as_dense(who, updates, params)
         step = check_wrapped_step(who, grads, state, differentiated(params), extra_args)
-        if per_example or isinstance(params, optax.LookaheadParams):
+        if grads is not updates or isinstance(params, optax.LookaheadParams):
             updates, new = wrapped.tx.update(updates, state.inner_state, params, **extra_args)
-            wrapped.check_updates(updates, grads if params is None else params)
+            like = grads if params is None else params
+            found = sparse.as_dense(wrapped.stage, updates, like)
+            found = map_leaves(lambda x, u: x if is_absent(u) else u, like, found)
+            wrapped.check_updates(found, like)
             wrapped.check_state(state.inner_state, new)
         else:
             steps, new = wrapped.update(step, state.inner_state, exact=True)

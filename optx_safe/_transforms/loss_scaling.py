@@ -39,6 +39,8 @@ def loss_scaling(
     init_scale: jax.typing.ArrayLike = 2.0**15,
     growth_interval: int = 2000,
     factor: jax.typing.ArrayLike = 2.0,
+    min_scale: jax.typing.ArrayLike = _FLOOR,
+    max_scale: jax.typing.ArrayLike = _CEILING,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales the gradients of a loss that `scale_loss` has scaled, and adapts the scale.
@@ -49,14 +51,17 @@ def loss_scaling(
     when quiet     scale *= factor, after growth_interval finite steps in a row
     ```
 
-    The scale, `state.scale`, never backs off below 2**-14 nor grows above 2**126. For float16,
-    put `mixed_precision` around this, so that gradients are unscaled in float32.
+    The scale is `state.scale`. For float16, put `mixed_precision` around this, so that
+    gradients are unscaled in float32.
 
     Args:
         inner: Any Optax transformation.
         init_scale: The first scale.
         growth_interval: The number of finite steps before the scale grows.
         factor: A number above 1. With a power of two, scaling is exact.
+        min_scale: The scale does not back off below this. A run of NaN batches that has nothing
+            to do with the scale takes it there, so 1.0 is a better choice than the default.
+        max_scale: It does not grow above this. Equal bounds fix the scale, whatever `init_scale`.
         axis_name: As for `skip_nonfinite`.
 
     Raises:
@@ -75,13 +80,22 @@ def loss_scaling(
     hyper.check_number(_WHO, "init_scale", init_scale, _SCALES)
     hyper.check_integer(_WHO, "growth_interval", growth_interval, 1)
     hyper.check_number(_WHO, "factor", factor, _FACTORS)
+    for name, bound in (("min_scale", min_scale), ("max_scale", max_scale)):
+        hyper.check_number(_WHO, name, bound, _SCALES)
+    if (hyper.known_value(min_scale) or 0) > (hyper.known_value(max_scale) or math.inf):
+        raise ValueError(f"{_WHO}: `min_scale` is {min_scale}, above a `max_scale` of {max_scale}.")
+
+    def bounded(scale: jax.Array, before: jax.Array) -> jax.Array:
+        low, high = jnp.asarray(min_scale, FLOAT32), jnp.asarray(max_scale, FLOAT32)
+        # The default floor does not raise a scale that started below it.
+        return jnp.clip(scale, jnp.where(low == _FLOOR, jnp.minimum(before, low), low), high)
 
     def init(params: Tree) -> LossScalingState:
         fields = initial_fields(wrapped, params)
         refuse_rounding_inside(_WHO, fields["inner_state"])
         _refuse_short_range(params)
         scale, quiet_steps = jnp.array(init_scale, FLOAT32), jnp.zeros((), INT32)
-        return devices.place(LossScalingState(scale, quiet_steps, **fields), params)
+        return devices.place(LossScalingState(bounded(scale, scale), quiet_steps, **fields), params)
 
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
@@ -95,10 +109,9 @@ def loss_scaling(
         quiet_steps = count_if(outcome.passed, state.quiet_steps)
         grows = outcome.passed & (quiet_steps >= jnp.asarray(growth_interval, INT32))
         by = jnp.asarray(factor, FLOAT32)
-        grown = jnp.where(grows, jnp.minimum(state.scale * by, _CEILING), state.scale)
-        shrunk = jnp.maximum(state.scale / by, jnp.minimum(state.scale, _FLOOR))
+        scale = jnp.where(outcome.skipped, state.scale / by, jnp.where(grows, by, 1) * state.scale)
         return step.updates(outcome.updates), state._replace(
-            scale=jnp.where(outcome.skipped, shrunk, grown),
+            scale=bounded(scale, state.scale),
             quiet_steps=jnp.where(outcome.skipped | grows, 0, quiet_steps),
         )
 

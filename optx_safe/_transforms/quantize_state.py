@@ -10,7 +10,7 @@ import optax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value, public_path
-from optx_safe._base.dtypes import FLOAT32, Record, dtype_of, is_traced, shape_of, widened
+from optx_safe._base.dtypes import FLOAT32, Record, dtype_of, shape_of, widened
 from optx_safe._base.trees import Tree, abstract_call, flatten, record_of, trainable, widen
 from optx_safe._compose import narrow_state
 from optx_safe._compose.inner import Inner
@@ -72,15 +72,11 @@ def quantize_state(
         3.0
     """
     wrapped = Inner(_WHO, inner)
-    if is_traced(bits) or is_traced(min_size):
-        raise ValueError(
-            f"{_WHO}: `bits` and `min_size` shape the state, so they cannot be traced. "
-            'Pass static_args=("bits", "min_size") to optax.inject_hyperparams.'
-        )
+    hyper.check_static_integer(_WHO, "bits", bits, 1)
     hyper.check_number(
         _WHO, "bits", bits, hyper.Range("8 or 16", lambda x: x in (8, 16)), kinds="iu"
     )
-    hyper.check_integer(_WHO, "min_size", min_size, 0)
+    hyper.check_static_integer(_WHO, "min_size", min_size, 0)
     hyper.check_key(_WHO, key)
     width = int(bits)
 

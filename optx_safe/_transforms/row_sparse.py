@@ -1,0 +1,169 @@
+"""Any element-wise optimizer on the touched rows of a table alone."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optx_safe._base.by_value import Transformation, by_value, public_path
+from optx_safe._base.dtypes import Record, cast, shape_of
+from optx_safe._base.errors import ShapeError, message
+from optx_safe._base.rows import Rows, is_rows
+from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
+from optx_safe._compose.inner import Inner
+from optx_safe._contract import sparse
+from optx_safe._contract.expected_grads import check_wrapped_step
+from optx_safe._contract.step import LeafStep, Step, check_state_type
+from optx_safe._numerics import devices, rows
+from optx_safe._stages import walk
+from optx_safe._stages.stage import Stage
+
+_WHO = "row_sparse"
+
+
+@public_path
+class RowSparseState(NamedTuple):
+    """The state of `row_sparse`."""
+
+    inner_state: Tree
+    """The inner state, for whole tables."""
+    dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage(_WHO, inner="inner_state", dtypes=self.dtypes, takes_rows=True)
+
+
+@by_value
+def row_sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Lets `inner` take `Rows` as the gradient of any leaf, at the cost of those rows alone.
+
+    Repeated indices are summed. Then `inner` runs once, on the touched rows and on the dense
+    leaves together, so a global norm is exact. Other rows keep their weights and state bit for
+    bit: no momentum or decay acts on them. The update for `Rows` is `Rows`, which
+    `optx_safe.apply_updates` adds. Donate parameters and state, or `jit` copies the tables.
+
+    Args:
+        inner: An Optax transformation whose state is element-wise, such as Adam or Adagrad.
+
+    Raises:
+        ValueError: From `init`, if `inner` gathers gradients over several steps.
+        ShapeError: From `update`, if a table's state has no rows, as Adafactor's.
+
+    Examples:
+        >>> tx = optx_safe.row_sparse(optx_safe.sgd(0.5))
+        >>> table = jnp.zeros((3, 1))
+        >>> grad = optx_safe.Rows(jnp.array([2, 2, -1]), jnp.ones((3, 1)))
+        >>> updates, state = tx.update(grad, tx.init(table), table)
+        >>> print(optx_safe.apply_updates(table, updates).ravel())
+        [ 0.  0. -1.]
+    """
+    wrapped = Inner(_WHO, inner)
+
+    def init(params: Tree) -> RowSparseState:
+        inner_state, weights = wrapped.init(params), flatten(params)[0]
+        for _, stage in walk.first(inner_state, lambda stage: stage.sums):
+            raise ValueError(
+                f"{_WHO}: {stage.name} is inside it, but each micro-batch touches other rows.\n"
+                "Concatenate the Rows of a window into one step, or add them to an accumulator()."
+            )
+        if jax.tree.leaves(params):
+            inner_state = wrapped.map_owned(
+                lambda i, part: _unshared(part, weights[i]), params, inner_state
+            )
+        return devices.place(RowSparseState(inner_state, record_of(params)), params)
+
+    def update(
+        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
+    ) -> tuple[Tree, RowSparseState]:
+        state = check_state_type(_WHO, state, RowSparseState)
+        given, treedef = jax.tree.flatten(updates, is_leaf=lambda x: x is None or is_rows(x))
+        tables = _tables(wrapped, state, treedef, given) if params is None else params
+        step = check_wrapped_step(
+            _WHO, sparse.as_dense(_WHO, updates, tables), state, params, extra_args
+        )
+        touched = step.map(
+            lambda leaf, grad: rows.merged(grad, leaf.shape[0]) if is_rows(grad) else None, given
+        )
+        if not any(touched):
+            steps, new = wrapped.update(step, state.inner_state)
+            return step.updates(steps), state._replace(inner_state=new)
+
+        def gathered(i: int, part: Tree) -> Tree:
+            if touched[i] is None:
+                return part
+            _require_rows(step, i, part)
+            return jax.tree.map(lambda leaf: rows.gather(leaf, touched[i].indices), part)
+
+        def scattered(i: int, new: Tree, old: Tree) -> Tree:
+            if touched[i] is None:
+                return new
+            return jax.tree.map(lambda a, b: rows.scatter(b, touched[i].indices, a), new, old)
+
+        small = step.with_leaves(map(_on_rows, step.leaves, touched))
+        steps, new = wrapped.update(small, wrapped.map_owned(gathered, tables, state.inner_state))
+        new = wrapped.map_owned(scattered, tables, new, state.inner_state)
+        pairs = zip(treedef.flatten_up_to(small.updates(steps)), touched, strict=True)
+        updates = treedef.unflatten(Rows(own.indices, u) if own else u for u, own in pairs)
+        return updates, state._replace(inner_state=new)
+
+    return Transformation(init, update)
+
+
+def _on_rows(leaf: LeafStep, touched: Any) -> LeafStep:
+    if touched is None:
+        return leaf
+    param = None if leaf.param is None else rows.gather(leaf.param, touched.indices)
+    grad = cast(touched.values, leaf.grad_dtype)
+    return dataclasses.replace(leaf, shape=grad.shape, grad=grad, given=grad, param=param)
+
+
+def _tables(inner: Inner, state: RowSparseState, treedef: Any, given: Leaves) -> Tree:
+    """With no `params`, the state has to tell how many rows each table has."""
+    tree = treedef.unflatten([0] * len(given))
+    tables = []
+    for grad, owned in zip(given, inner.owned_leaves(tree, state.inner_state), strict=True):
+        if is_rows(grad) and not owned:
+            raise ValueError(
+                f"{_WHO}: `params` is missing, and this state does not show the tables' sizes. "
+                "Call update(grads, state, params)."
+            )
+        tables.append(max(owned, key=jnp.size) if is_rows(grad) else grad)
+    return treedef.unflatten(tables)
+
+
+def _is_elementwise(part: Tree, shape: Shape | None) -> bool:
+    """Whether `part` is an array like the table, perhaps with some that broadcast against it."""
+    shapes = [*map(shape_of, jax.tree.leaves(part))]
+    return not shapes or (shape in shapes and all(len(own) == len(shape) for own in shapes))
+
+
+def _unshared(part: Tree, table: Any) -> Tree:
+    """Gives each row its own copy of what several share, so that it can change alone."""
+    shape = shape_of(table)
+    if not shape or not _is_elementwise(part, shape):
+        return part
+
+    def for_each_row(leaf: jax.Array) -> jax.Array:
+        if len(leaf) == shape[0]:
+            return leaf
+        like = next(other for other in jax.tree.leaves(part) if other.shape == shape)
+        corner = like[(slice(None), *(slice(size) for size in leaf.shape[1:]))]
+        return jnp.zeros_like(corner, leaf.dtype) + leaf
+
+    return jax.tree.map(for_each_row, part)
+
+
+def _require_rows(step: Step, i: int, part: Tree) -> None:
+    shape = step.leaves[i].shape
+    if not _is_elementwise(part, shape):
+        found = ", ".join(str(shape_of(leaf)) for leaf in jax.tree.leaves(part))
+        raise ShapeError(
+            message(
+                f"{_WHO}: this table's state is not element-wise, so it cannot be gathered by row",
+                [(path_names(step.tree(step.grads))[i], f"state {found}, table is {shape}")],
+                "Give the table an optimizer such as Adam or Adagrad with optax.partition, "
+                "or pass it a dense gradient.",
+            )
+        )

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import optx_safe as ox
+from tests.helpers import assert_same_bits, make_step, scalars, train
+
+ZERO = jnp.zeros(())
+RNG = np.random.default_rng(0)
+STEADY = np.float32(1 + 0.1 * RNG.normal(size=64))
+
+
+def skipped(norms, **settings):
+    """The steps that are skipped, when each gradient is one number."""
+    tx = ox.skip_spikes(ox.sgd(1.0), **{"window": 32} | settings)
+
+    def step(state, grad):
+        state = tx.update(grad, state)[1]
+        return state, ox.has_updated(state)
+
+    return np.flatnonzero(~jax.lax.scan(step, tx.init(ZERO), np.float32(norms))[1]).tolist()
+
+
+@pytest.mark.parametrize("sigmas", [4.0, 6.0])
+@pytest.mark.parametrize("unit", [1e-15, 1, 1e30])
+def test_the_threshold_is_the_mean_plus_sigmas_deviations(sigmas, unit):
+    last = np.float64(STEADY[-32:])
+    threshold = last.mean() + sigmas * last.std()
+    assert skipped(np.append(STEADY, threshold * 1.001) * unit, sigmas=sigmas) == [64]
+    assert skipped(np.append(STEADY, threshold * 0.999) * unit, sigmas=sigmas) == []
+
+
+def test_it_waits_for_history_except_with_a_nan():
+    assert skipped([1, 1, 1, 1e3, np.nan, np.inf, 1]) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "norms",
+    [
+        np.full(3000, 0.3),
+        np.zeros(300),
+        np.linalg.norm(RNG.normal(size=(3000, 50)), axis=1),
+        1 + 1e-7 * (np.arange(300) == 200),
+    ],
+)
+def test_it_does_not_fire_on_steady_gradients(norms):
+    assert skipped(norms, window=128) == []
+
+
+def test_a_spike_does_not_hide_the_next():
+    assert skipped([*STEADY, 3e38, 1, 5, 1]) == [64, 66]
+
+
+@pytest.mark.parametrize("rise", [3, 1e6])
+def test_training_goes_on_after_a_lasting_rise(rise):
+    assert skipped([*STEADY, *(rise * STEADY), 100 * rise]) == [*range(64, 80), 128]
+
+
+def test_a_norm_beyond_float32_is_a_spike_like_any_other():
+    tx, huge = ox.skip_spikes(ox.sgd(1e-38), window=4), jnp.full(100, 3e38)
+    _, state = train(tx, jnp.zeros(100), [jnp.ones(100)] * 4 + [huge] * 6)
+    assert (state.total_spikes, ox.has_updated(state)) == (2, True)
+
+
+def test_a_skipped_step_leaves_no_trace(variant):
+    tx = ox.mixed_precision(
+        ox.skip_spikes(ox.quantize_state(optax.adamw(0.1), min_size=1), window=4)
+    )
+    params = {"half": jnp.ones(3, jnp.bfloat16), "complex": jnp.ones(2, jnp.complex64)}
+    params, state = train(tx, params, [params] * 4)
+    found, after = train(
+        tx, params, [params | {"complex": params["complex"] * 99j}], variant, state
+    )
+    assert_same_bits(
+        (found, after.residual, after.inner_state.inner_state),
+        (params, state.residual, state.inner_state.inner_state),
+    )
+
+
+def test_around_a_window_it_drops_the_micro_batch_and_ignores_padding():
+    tx = ox.skip_spikes(ox.accumulate(ox.sgd(1.0), 2), window=4)
+    found, state = train(tx, ZERO, scalars(1, 1, 1, 1, 0, 99, 1), weight=[1, 1, 1, 1, 0, 1, 1])
+    assert (found, state.total_spikes, state.norms.tolist()) == (-3, 1, [1, 99, 1, 1])
+
+
+@pytest.mark.parametrize("how", ["vmap", "shard_map"])
+def test_replicas_agree(how):
+    tx = ox.skip_spikes(ox.accumulate(ox.sgd(1.0), 1, axis_name="d"), window=4)
+    grads = np.ones((6, 4), np.float32)
+    grads[4, 2] = 50
+    if how == "vmap":
+        state = jax.vmap(tx.init, axis_name="d")(jnp.zeros(4))
+        w, state = train(tx, jnp.zeros(4), grads, lambda f: jax.vmap(f, axis_name="d"), state)
+    else:
+        with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Auto,))):
+            w = jax.device_put(0.0, P())
+            specs = P(), jax.tree.map(lambda leaf: leaf.sharding.spec, tx.init(w))
+            step = jax.shard_map(
+                lambda w, s, g: make_step(tx)(w, s, g[0]),
+                in_specs=(*specs, P("d")),
+                out_specs=specs,
+            )
+            w, state = train(tx, w, grads, lambda _: jax.jit(step))
+    assert np.all(w == -5) and np.all(state.total_spikes == 1)
+
+
+@pytest.mark.parametrize("bad", [{"window": 1}, {"window": 2.5}, {"sigmas": 0}, {"sigmas": np.nan}])
+def test_bad_settings(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
+        ox.skip_spikes(ox.sgd(1.0), **bad)
+
+
+def test_a_state_with_another_window_is_refused():
+    with pytest.raises(ox.ShapeError, match=r"norms +\(4,\)"):
+        ox.skip_spikes(ox.sgd(1.0)).update(ZERO, ox.skip_spikes(ox.sgd(1.0), window=4).init(ZERO))
