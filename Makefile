@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest test-newest lint docs notebooks check-notebooks lab bench figures compilers
+.PHONY: demo finetune test test-oldest test-newest lint docs notebooks check-notebooks lab bench figures compilers
 .PRECIOUS: $(VENV)/.has-%
 
 $(BIN)/python:
@@ -16,6 +16,10 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py $(if $(DATA),--data '$(DATA)')
+
+finetune: $(VENV)/.has-finetune
+	@$(BIN)/python examples/finetune.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),--text '$(TEXT)') \
+		$(if $(STEPS),--steps '$(STEPS)') $(if $(OUT),--out '$(OUT)')
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 $(ARGS)
@@ -55,7 +59,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(or $(ARGS),steps)
 
 figures: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks --write $(if $(DATA),--data '$(DATA)')
+	$(BIN)/python -m benchmarks --write $(if $(DATA),--data '$(DATA)') $(ARGS)
 
 # About 5 GB of packages, on Linux. It has no use for the network, so it runs with none.
 compilers:

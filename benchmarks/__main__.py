@@ -3,23 +3,39 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import half_precision, pages, scaling, steps, training
+from benchmarks import (
+    finetuning,
+    half_precision,
+    headlines,
+    pages,
+    recipes,
+    scaling,
+    sparse,
+    steps,
+    training,
+)
 
 
 def main() -> None:
     tables = {
         "steps": lambda: steps.run(arguments.write),
-        "turns": steps.turns,
+        "adadelta": steps.adadelta,
         "training": training.run,
-        "sizes": scaling.sizes,
+        "micro-batches": training.micro_batches,
+        "sparse": sparse.run,
         "compilation": scaling.compilation,
         "checks": scaling.checks,
-        "bytes": half_precision.bytes_per_weight,
+        "recipes": recipes.run,
+        "hard-gradients": recipes.hard_gradients,
         "accuracy": lambda: half_precision.accuracy(arguments.data),
+        "finetuning": lambda: finetuning.run(arguments.write),
+        "comparison": headlines.comparison,
+        "speed": headlines.speed,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(tables)}; all by default")
     parser.add_argument("--write", action="store_true", help="update the pages under docs/")
+    parser.add_argument("--suffix", default="", help="write to the table NAME + this")
     parser.add_argument(
         "--data",
         type=Path,
@@ -36,7 +52,7 @@ def main() -> None:
         text = tables[name]()
         print(f"## {name}\n\n{text}\n", flush=True)
         if arguments.write:
-            pages.publish(name, text)
+            pages.publish(name + arguments.suffix, text)
 
 
 if __name__ == "__main__":

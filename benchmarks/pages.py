@@ -33,9 +33,27 @@ def machine(*packages: str) -> str:
     return f"*{name}, {os.cpu_count()} cores; {versions(*packages)}.*"
 
 
-def publish(name: str, text: str) -> None:
-    """Replaces what stands between `<!-- name -->` and `<!-- end -->`, on whichever page."""
-    start, end = f"<!-- {name} -->", "<!-- end -->"
-    (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text())
+def _around(name: str) -> tuple[Path, str, str, str]:
+    """The page with `<!-- name -->`, and its text before, between and after the markers."""
+    start, end = f"<!-- {name} -->\n", "<!-- end -->"
+    (page,) = (
+        page
+        for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]
+        if start in page.read_text()
+    )
     before, _, rest = page.read_text().partition(start)
-    page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
+    between, _, after = rest.partition(end)
+    return page, before + start, between, end + after
+
+
+def publish(name: str, text: str) -> None:
+    page, before, _, after = _around(name)
+    page.write_text(f"{before}{text}\n{after}")
+
+
+def read(name: str) -> list[dict[str, str]]:
+    """The rows of the first table between the markers."""
+    header, _, *rows = (
+        line[2:-2].split(" | ") for line in _around(name)[2].split("\n\n")[0].splitlines()
+    )
+    return [dict(zip(header, row, strict=True)) for row in rows]

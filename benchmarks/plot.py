@@ -1,4 +1,4 @@
-"""The manual's plot."""
+"""The manual's plots."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,4 +29,19 @@ def step_times(steps: Sequence[str], ms: Mapping[str, float], weights: int, path
     )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=120)
+
+
+def loss_curves(curves: Mapping[str, Sequence[float]], path: Path) -> None:
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for (label, losses), color, width, order in zip(
+        curves.items(), ("#0072b2", "#bbbbbb"), (1.5, 5), (2, 1), strict=True
+    ):
+        axes.plot(
+            range(1, len(losses) + 1), losses, color=color, lw=width, zorder=order, label=label
+        )
+    axes.set(xlabel="Step", ylabel="Training loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=120)

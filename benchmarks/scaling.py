@@ -1,4 +1,4 @@
-"""How time, memory, compilation and the checks grow with the model."""
+"""How compilation and the checks grow with the model."""
 
 import functools
 import gc
@@ -13,28 +13,7 @@ import optax
 
 import optx_safe
 from benchmarks import pages
-from benchmarks.timing import PAIRS, Shapes, compiled_step, interleaved, step_runner
-
-
-def _peak_megabytes(tx: Any, shapes: Shapes) -> float:
-    memory = compiled_step(tx, shapes, jnp.float32).memory_analysis()
-    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return (memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes) / 1e6
-
-
-def sizes() -> str:
-    rows = []
-    for millions in (1, 10, 100):
-        shapes: Shapes = [(250 * millions, 1000)] * 4
-        for name, pair in PAIRS.items():
-            runners = {str(i): step_runner(tx, shapes) for i, tx in enumerate(pair)}
-            ours, theirs = interleaved(runners, rounds=3 if millions == 100 else 9).values()
-            del runners
-            peaks = " against ".join(f"{_peak_megabytes(tx, shapes):,.0f}" for tx in pair)
-            times = f"{ours:,.2f} against {theirs:,.2f}"
-            rows.append([f"{millions}M", name, times, f"{theirs / ours:.2f}x", peaks])
-    header = ["Weights", "Step", "ms", "Speed-up", "Peak memory, MB"]
-    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+from benchmarks.timing import ADAMW, PAIRS, Shapes, compiled_step
 
 
 def _cold_seconds(jobs: Sequence[Callable[[], object]], rounds: int = 3) -> list[float]:
@@ -57,18 +36,19 @@ def _leaves(count: int) -> Shapes:
 
 
 def compilation() -> str:
+    pairs = {f"{name}, against Optax": (*pair, "float32") for name, pair in PAIRS.items()}
+    stochastic, compensated = (
+        optx_safe.mixed_precision(ADAMW, rounding=r) for r in ("stochastic", "compensated")
+    )
+    pairs["Stochastic AdamW, against compensated"] = stochastic, compensated, "bfloat16"
     rows = []
-    for count in (100, 1000):
-        for name, pair in PAIRS.items():
-            jobs = [
-                functools.partial(compiled_step, tx, _leaves(count), jnp.float32) for tx in pair
-            ]
-            ours, theirs = _cold_seconds(jobs)
-            rows.append(
-                [f"{count:,}", name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"]
-            )
-    header = ["Leaves", "Step", "Ours, s", "Optax, s", "Our time over Optax's"]
-    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+    for name, (*pair, dtype) in pairs.items():
+        ours, theirs = _cold_seconds(
+            [functools.partial(compiled_step, tx, _leaves(100), dtype) for tx in pair]
+        )
+        rows.append([name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"])
+    header = ["Step", "First, s", "Second, s", "First over second"]
+    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
 
 
 def _check_seconds(params: Any, init: Any) -> float:

@@ -1,5 +1,6 @@
 """Jitted optimizer steps, the trees they run on, and interleaved timing."""
 
+import functools
 import math
 import random
 import statistics
@@ -29,10 +30,18 @@ _BLOCK: Shapes = [
     *[(384,)] * 6,
 ]
 TREES: dict[str, Shapes] = {
-    "4 large leaves": [(2048, 2048)] * 4,
-    "Transformer": [(8192, 384), *_BLOCK * 4],
     "200 tiny leaves": [(16, 16)] * 200,
+    "4 small leaves": [(250, 1000)] * 4,
+    "Transformer": [(8192, 384), *_BLOCK * 4],
+    "4 large leaves": [(2048, 2048)] * 4,
+    "4 huge leaves": [(25_000, 1000)] * 4,
 }
+
+
+def eight_bits(tx: Any, **rounding: Any) -> Any:
+    return optx_safe.mixed_precision(optx_safe.quantize_state(tx), **rounding)
+
+
 # Ours, and its counterpart in Optax.
 PAIRS: dict[str, tuple[Any, Any]] = {
     "Adadelta": (optx_safe.adadelta(), optax.adadelta(1.0)),
@@ -43,10 +52,15 @@ PAIRS: dict[str, tuple[Any, Any]] = {
     "Momentum SGD": (optx_safe.sgd(0.1, 0.9), optax.sgd(0.1, 0.9)),
 }
 ADAMW = optax.adamw(1e-3)
-_EIGHT_BITS = optx_safe.quantize_state(ADAMW)
-SMALL_ADAMW: dict[str, Any] = {
-    "int8 residual": optx_safe.mixed_precision(_EIGHT_BITS, residual_dtype=jnp.int8),
-    "stochastic": optx_safe.mixed_precision(_EIGHT_BITS, rounding="stochastic"),
+# The same, with the dtype of our weights. Optax's are float32.
+STEPS: dict[str, tuple[Any, Any, str]] = {
+    name: (*pair, "float32") for name, pair in PAIRS.items()
+} | {
+    "Compensated Adadelta, bfloat16": (
+        optx_safe.mixed_precision(optx_safe.adadelta()),
+        optax.adadelta(1.0),
+        "bfloat16",
+    )
 }
 
 
@@ -59,20 +73,17 @@ def random_tree(shapes: Shapes, dtype: Any, scale: float, seed: int = 0) -> list
     return [jnp.asarray(scale * rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
-def apply_for(tx: Any) -> Callable[[Any, Any], Any]:
-    """Each library's steps use its own `apply_updates`."""
+def advance(tx: Any, params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+    """One step, in each library's own way."""
+    if not hasattr(tx, "update"):
+        return tx.step(params, state, grads)
+    updates, state = tx.update(grads, state, params)
     ours = type(tx).__module__.startswith("optx_safe")
-    return optx_safe.apply_updates if ours else optax.apply_updates
+    return (optx_safe if ours else optax).apply_updates(params, updates), state
 
 
 def jitted_step(tx: Any) -> Any:
-    apply = apply_for(tx)
-
-    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params)
-        return apply(params, updates), state
-
-    return jax.jit(step, donate_argnums=(0, 1))
+    return jax.jit(functools.partial(advance, tx), donate_argnums=(0, 1))
 
 
 def compiled_step(tx: Any, shapes: Shapes, dtype: Any, sharding: Any = None, **options: Any) -> Any:

@@ -22,16 +22,26 @@ def runners(shapes: Shapes) -> dict[str, Runner]:
         if compiled:
             step()  # Creates the state, so that the compiled step need not.
             step = torch.compile(step)
-
-        def run() -> int:
-            for _ in range(WINDOW):
-                step()
-            return WINDOW
-
-        return run
+        return _repeated(step, WINDOW)
 
     return {
         "PyTorch Adadelta, eager": runner(torch.optim.Adadelta),
         "PyTorch Adadelta, compiled": runner(torch.optim.Adadelta, compiled=True),
         "PyTorch momentum SGD, fused": runner(torch.optim.SGD, lr=0.1, momentum=0.9, fused=True),
     }
+
+
+def sparse_adam(shape: tuple[int, int], indices: Any, values: Any) -> Runner:
+    torch = importlib.import_module("torch")
+    table = torch.ones(shape, requires_grad=True)
+    table.grad = torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=True)
+    return _repeated(torch.optim.SparseAdam([table]).step, 200)
+
+
+def _repeated(step: Any, times: int) -> Runner:
+    def run() -> int:
+        for _ in range(times):
+            step()
+        return times
+
+    return run

@@ -3,9 +3,12 @@
 from typing import Any
 
 import jax
+import optax
 
-from benchmarks import mlp, pages
-from benchmarks.timing import PAIRS, WINDOW, Runner, apply_for, interleaved, repeat
+import optx_safe
+from benchmarks import pages
+from benchmarks.timing import PAIRS, WINDOW, Runner, advance, interleaved, repeat
+from examples import mlp
 
 _MODELS = [(784, 512, 256, 10), (784, 2048, 2048, 2048, 10)]
 _BATCH = 32
@@ -14,8 +17,7 @@ _SCANNED = 2 * WINDOW
 
 def _runner(tx: Any, sizes: tuple[int, ...], scanned: bool) -> Runner:
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(jax.grad(mlp.loss)(params, *batch), state, params)
-        return apply_for(tx)(params, updates), state
+        return advance(tx, params, state, jax.grad(mlp.loss)(params, *batch))
 
     def many(params: Any, state: Any, batches: Any) -> tuple[Any, Any]:
         return jax.lax.scan(lambda c, batch: (step(*c, batch), None), (params, state), batches)[0]
@@ -34,18 +36,47 @@ def run() -> str:
     for sizes in _MODELS:
         weights = sum(leaf.size for leaf in jax.tree.leaves(mlp.init(sizes)))
         for name, pair in PAIRS.items():
-            row = [f"{weights / 1e6:.1f}M", name]
-            for scanned in (False, True):
+            for loop, scanned in (("One call a step", False), ("In `scan`", True)):
                 runners = {str(i): _runner(tx, sizes, scanned) for i, tx in enumerate(pair)}
-                ours, theirs = interleaved(runners, rounds=9).values()
-                row += [f"{ours:.3g} against {theirs:.3g}", f"{theirs / ours:.2f}x"]
-            rows.append(row)
-    header = [
-        "Weights",
-        "Optimizer",
-        "One call a step, ms",
-        "Speed-up",
-        "In `scan`, ms",
-        "Speed-up",
-    ]
-    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+                ours, theirs = interleaved(runners, rounds=5).values()
+                rows.append(
+                    [
+                        f"{weights / 1e6:.1f}M",
+                        name,
+                        loop,
+                        f"{ours:.3g}",
+                        f"{theirs:.3g}",
+                        f"{theirs / ours:.2f}x",
+                    ]
+                )
+    header = ["Weights", "Optimizer", "Loop", "Ours, ms", "Optax, ms", "Speed-up"]
+    return f"{pages.table(header, rows, 3)}\n\n{pages.machine()}"
+
+
+def micro_batches() -> str:
+    count, size, rows = 8, 32, []
+    batch = (
+        jax.random.normal(jax.random.key(0), (count * size, 784)),
+        jax.numpy.arange(count * size) % 10,
+    )
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return mlp.loss(params, *batch)
+
+    def runner(function: Any, params: Any) -> Runner:
+        jitted = jax.jit(function)
+        return repeat(lambda _, batch: (jitted(params, batch),), (None,), batch, 2)
+
+    mean: Any = optax.microbatching.AccumulationType.MEAN
+    pair = (
+        optx_safe.microbatched_grad(loss, count),
+        optax.microbatch(jax.value_and_grad(loss), 1, size, mean),
+    )
+    for dtype in ("float32", "bfloat16"):
+        params = mlp.init(_MODELS[1], dtype=dtype)
+        ours, theirs = interleaved(
+            {str(i): runner(f, params) for i, f in enumerate(pair)}, 9
+        ).values()
+        rows.append([dtype, f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}x"])
+    header = ["Weights", "Ours, ms", "Optax, ms", "Speed-up"]
+    return f"{pages.table(header, rows)}\n\n{pages.machine()}"

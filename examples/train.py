@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mlp
 import mnist_files
 import numpy as np
 import optax
+from mlp import Params, loss, predict
 from mnist_files import Split
 from sklearn.datasets import load_digits
 
 import optx_safe
 
-Params = dict[str, dict[str, jax.Array]]
 HIDDEN = 128
 # Each optimizer, and the sizes into which it cuts a batch of 64.
 RUNS = {
@@ -29,24 +30,6 @@ def digits() -> tuple[Split, Split]:
     order = np.random.default_rng(0).permutation(len(data.target))
     images, labels = data.data[order].astype(np.float32) / 16, data.target[order]
     return (images[360:], labels[360:]), (images[:360], labels[:360])
-
-
-def initial_params(inputs: int, classes: int) -> Params:
-    keys = jax.random.split(jax.random.key(0))
-    draw = jax.nn.initializers.he_normal()
-    return {
-        "hidden": {"kernel": draw(keys[0], (inputs, HIDDEN)), "bias": jnp.zeros(HIDDEN)},
-        "output": {"kernel": draw(keys[1], (HIDDEN, classes)), "bias": jnp.zeros(classes)},
-    }
-
-
-def predict(params: Params, images: Any) -> jax.Array:
-    hidden = jax.nn.relu(images @ params["hidden"]["kernel"] + params["hidden"]["bias"])
-    return hidden @ params["output"]["kernel"] + params["output"]["bias"]
-
-
-def loss(params: Params, images: Any, labels: Any) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(predict(params, images), labels).mean()
 
 
 def train(tx: Any, sizes: list[int], params: Params, data: Split, epochs: int) -> Params:
@@ -79,16 +62,16 @@ def main() -> None:
         data, (test_images, test_labels) = mnist_files.load(folder) if folder else digits()
     except ValueError as error:
         parser.error(str(error))
-    sizes_of_model = data[0].shape[1], int(data[1].max()) + 1
+    layers = data[0].shape[1], HIDDEN, int(data[1].max()) + 1
 
     for name, (tx, sizes) in RUNS.items():
         print(f"{name}, on batches of {' + '.join(map(str, sizes))}")
-        params = train(tx, sizes, initial_params(*sizes_of_model), data, 4 if folder else 40)
+        params = train(tx, sizes, mlp.init(layers), data, 4 if folder else 40)
         accuracy = np.mean(predict(params, test_images).argmax(1) == test_labels)
         print(f"  test accuracy {accuracy:.1%}\n")
 
     print("Now a mistake, on purpose: float16 gradients for float32 weights.\n")
-    tx, params = optx_safe.adadelta(), initial_params(*sizes_of_model)
+    tx, params = optx_safe.adadelta(), mlp.init(layers)
     grads = jax.grad(loss)(params, test_images, test_labels)
     try:
         tx.update(optax.tree.cast(grads, jnp.float16), tx.init(params), params)

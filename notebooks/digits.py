@@ -1,5 +1,8 @@
 """What the notebooks share: scikit-learn's copy of the UCI digits, and a 64-64-10 network."""
 
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +11,10 @@ from sklearn.datasets import load_digits
 
 import optx_safe
 
-Params = dict[str, dict[str, jax.Array]]
+sys.path.append(str(Path(__file__).parent.parent))
+from examples import mlp
+
+Params = mlp.Params
 Batch = tuple[jax.Array, jax.Array]
 
 _data = load_digits()
@@ -24,27 +30,15 @@ def batches(steps: int, size: int = 32) -> Batch:
 
 
 def init() -> Params:
-    draw = jax.nn.initializers.lecun_normal()
-    return {
-        name: {"kernel": draw(jax.random.key(units), (64, units)), "bias": jnp.zeros(units)}
-        for name, units in [("hidden", 64), ("output", 10)]
-    }
+    return mlp.init((64, 64, 10))
 
 
-def _predict(params: Params, images: jax.Array) -> jax.Array:
-    hidden, output = params["hidden"], params["output"]
-    x = jax.nn.relu(images.astype(hidden["kernel"].dtype) @ hidden["kernel"] + hidden["bias"])
-    return (x @ output["kernel"] + output["bias"]).astype(jnp.float32)
-
-
-@jax.jit
-def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(_predict(params, images), labels).mean()
+loss = jax.jit(mlp.loss)
 
 
 @jax.jit
 def accuracy(params: Params) -> jax.Array:
-    return jnp.mean(_predict(params, TEST[0]).argmax(1) == TEST[1])
+    return jnp.mean(mlp.predict(params, TEST[0]).argmax(1) == TEST[1])
 
 
 @jax.jit(static_argnums=0)

@@ -237,3 +237,8 @@ def test_rows_split_across_shard_map_share_their_header():
         step = jax.shard_map(make_step(tx), in_specs=(*specs, specs[0]), out_specs=specs)
         found = train(tx, params, [grads] * 2, lambda _: jax.jit(step))[0]
     assert_close(found, 2.9 * grads, rtol=1e-3)
+
+
+def test_a_jitted_init_is_not_folded_into_constants():
+    text = jax.jit(ox.quantize_state(ADAM).init).lower(jnp.zeros((256, 256))).compile().as_text()
+    assert " reduce(" in text or " reduce-window(" in text

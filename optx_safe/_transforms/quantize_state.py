@@ -97,6 +97,8 @@ def quantize_state(
         def narrow(i: int, leaf: Any) -> Any:
             if i not in chosen:
                 return leaf
+            # Under `jit`, XLA would spend minutes folding the header of a large constant.
+            leaf = jnp.where(jax.lax.optimization_barrier(True), leaf, 0)
             like = jnp.zeros(codes.header_shape(leaf.shape), jnp.uint16)
             header = codes.header_for(leaf, like, bits=width)
             return codes.encode(leaf, header, _seeds(state, i), None, bits=width)

@@ -1,0 +1,140 @@
+"""The ways to train with AdamW, by bytes, speed and accuracy."""
+
+import functools
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optx_safe
+from benchmarks import flash_peer, pages, streams
+from benchmarks.timing import (
+    Shapes,
+    advance,
+    compiled_step,
+    eight_bits,
+    interleaved,
+    step_runner,
+    weights,
+)
+from examples import gpt2
+
+_SHAPES: Shapes = [(1024, 1024)] * 20
+_MODEL = gpt2.Config(vocab_size=128, n_positions=64, n_embd=64, n_layer=2, n_head=4)
+
+
+class Recipe(NamedTuple):
+    dtype: str
+    build: Callable[[Any], Any]  # From a learning rate.
+    compute: str | None = None  # The dtype to which the loss casts the weights.
+
+
+def _mixed(**settings: Any) -> Recipe:
+    return Recipe("bfloat16", lambda rate: optx_safe.mixed_precision(optax.adamw(rate), **settings))
+
+
+def _small(**settings: Any) -> Recipe:
+    return Recipe("bfloat16", lambda rate: eight_bits(optax.adamw(rate), **settings))
+
+
+RECIPES = {
+    "Optax, float32": Recipe("float32", optax.adamw),
+    "Optax, float32 weights, bfloat16 compute": Recipe("float32", optax.adamw, "bfloat16"),
+    "Optax, bfloat16": Recipe("bfloat16", optax.adamw),
+    "Float32 state, float32 residual": _mixed(),
+    "Float32 state, stochastic": _mixed(rounding="stochastic"),
+    "8-bit state, int8 residual": _small(residual_dtype=jnp.int8),
+    "8-bit state, stochastic": _small(rounding="stochastic"),
+}
+if flash_peer.INSTALLED:
+    RECIPES[flash_peer.NAME] = Recipe("bfloat16", flash_peer.adamw)
+
+
+def held_bytes(recipe: Recipe) -> float:
+    """Parameters plus state, for each weight."""
+    params = [jax.ShapeDtypeStruct(shape, recipe.dtype) for shape in _SHAPES]
+    leaves = jax.tree.leaves((params, jax.eval_shape(recipe.build(1e-3).init, params)))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / weights(_SHAPES)
+
+
+def _peak_bytes(recipe: Recipe) -> float:
+    memory = compiled_step(recipe.build(1e-3), _SHAPES, recipe.dtype).memory_analysis()
+    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return (memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes) / weights(
+        _SHAPES
+    )
+
+
+def train(recipe: Recipe, steps: int = 1500, batch: int = 8) -> tuple[jax.Array, float]:
+    """A small transformer on Python's reference, by character: each loss, and the held-out one."""
+    text = np.frombuffer(
+        "".join(dict.fromkeys(topics.values())).encode("ascii", "replace"), np.uint8
+    )
+    rng, length = np.random.default_rng(0), _MODEL.n_positions + 1
+    rows = rng.permutation(
+        text[: len(text) // length * length].reshape(-1, length).astype(np.int32)
+    )
+    held_out, batches = rows[:512], rng.choice(rows[512:], (steps, batch))
+    schedule = optax.cosine_decay_schedule(2e-3, steps, alpha=0.02)
+    tx, loss = recipe.build(schedule), functools.partial(gpt2.loss, config=_MODEL)
+
+    def step(carry: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
+        value, grads = jax.value_and_grad(
+            lambda p: loss(optax.tree.cast(p, recipe.compute), batch)
+        )(carry[0])
+        return advance(tx, *carry, grads), value
+
+    # Every recipe starts from the same weights, which bfloat16 holds exactly.
+    params = optax.tree.cast(optax.tree.cast(gpt2.random_params(_MODEL), "bfloat16"), recipe.dtype)
+    (params, state), losses = jax.lax.scan(step, (params, tx.init(params)), batches)
+    return losses, float(jax.jit(loss)(optx_safe.full_precision(params, state), held_out))
+
+
+def run() -> str:
+    runners = {name: step_runner(r.build(1e-3), _SHAPES, r.dtype) for name, r in RECIPES.items()}
+    ms = interleaved(runners, rounds=7)
+    del runners
+    rows = [
+        [
+            name,
+            f"{held_bytes(r):.1f}",
+            f"{_peak_bytes(r):.1f}",
+            f"{ms[name] / ms['Optax, float32']:.2f}",
+            f"{train(r)[1]:.3f}",
+        ]
+        for name, r in RECIPES.items()
+    ]
+    header = ["Recipe", "Held, B/weight", "Peak, B/weight", "Time over float32's", "Held-out loss"]
+    return (
+        f"{pages.table(header, rows)}\n\n{pages.machine(*[flash_peer.NAME] * flash_peer.INSTALLED)}"
+    )
+
+
+def hard_gradients() -> str:
+    adam, adadelta = optax.adam(1e-3), optx_safe.adadelta()
+    columns = {
+        "Adam": (optx_safe.quantize_state(adam), adam),
+        "Adadelta": (optx_safe.quantize_state(adadelta), adadelta),
+    }
+    if flash_peer.INSTALLED:
+        columns[f"Adam in {flash_peer.NAME}"] = flash_peer.adam_updates(1e-3), adam
+
+    def worst(pair: tuple[Any, Any], stream: str) -> list[float]:
+        errors, norms = zip(
+            *(streams.compare(*pair, stream, scale) for scale in (1, 1e-3)), strict=True
+        )
+        return [max(errors), max(norms, key=lambda norm: abs(norm - 1))]
+
+    def shown(value: float) -> str:
+        return f"{value:.2f}" if value < 100 else f"{value:,.0f}"
+
+    rows = [
+        [stream, *(shown(x) for pair in columns.values() for x in worst(pair, stream))]
+        for stream in streams.STREAMS
+    ]
+    header = ["Gradients", *(f"{name}: {what}" for name in columns for what in ("error", "norm"))]
+    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
