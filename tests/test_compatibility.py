@@ -19,7 +19,9 @@ import optx_safe.testing
 from tests.helpers import ROOT, assert_close, train
 
 RELEASED = ROOT / "tests/released"
-SIGNATURES = json.loads((RELEASED / "signatures.json").read_text())
+SNAPSHOTS = [json.loads(path.read_text()) for path in RELEASED.rglob("signatures.json")]
+STATES = {name: fields for one in SNAPSHOTS for name, fields in one["states"].items()}
+FUNCTIONS = [pair for one in SNAPSHOTS for pair in one["functions"].items()]
 
 # What the checkpoints hold: each of these after the first four gradients.
 PARAMS = {"half": jnp.array([1.0, -2.0], jnp.bfloat16), "steps": jnp.int32(7), "wide": jnp.ones(3)}
@@ -44,32 +46,47 @@ OPTIMIZERS = {
 }
 
 
-def fresh():
-    states = {name: (PARAMS, tx.init(PARAMS)) for name, tx in OPTIMIZERS.items()}
-    return states | {"accumulator": ox.accumulator().init(PARAMS)}
+# Each release adds a folder, and saves there the optimizers that it adds.
+SAVED_IN = {
+    RELEASED: OPTIMIZERS,
+    RELEASED / "2": {
+        "int8_residual": ox.mixed_precision(ox.sgd(1e-3), residual_dtype=jnp.int8),
+        "int16_residual": ox.mixed_precision(ox.sgd(1e-3), residual_dtype=jnp.int16),
+        "codes8": ox.quantize_state(ox.adadelta(), min_size=1),
+        "codes16": ox.quantize_state(ox.sgd(0.1, 0.9), bits=16, min_size=3, key=5),
+        "skip_spikes": ox.skip_spikes(ox.sgd(0.1, 0.9), window=2),
+        "row_sparse": ox.row_sparse(ox.adadelta()),
+    },
+}
+ALL_SAVED = {name: tx for group in SAVED_IN.values() for name, tx in group.items()}
 
 
-def from_pickle():
-    return pickle.loads((RELEASED / "states.pickle").read_bytes())
+def fresh(folder):
+    states = {name: (PARAMS, tx.init(PARAMS)) for name, tx in SAVED_IN[folder].items()}
+    return states | ({"accumulator": ox.accumulator().init(PARAMS)} if folder == RELEASED else {})
 
 
-def from_flax():
-    return flax.serialization.from_bytes(fresh(), (RELEASED / "states.msgpack").read_bytes())
+def from_pickle(folder):
+    return pickle.loads((folder / "states.pickle").read_bytes())
 
 
-def from_orbax():
+def from_flax(folder):
+    return flax.serialization.from_bytes(fresh(folder), (folder / "states.msgpack").read_bytes())
+
+
+def from_orbax(folder):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(RELEASED / "orbax", fresh())
+        return checkpointer.restore(folder / "orbax", fresh(folder))
 
 
 @pytest.fixture(scope="module", params=[from_pickle, from_flax, from_orbax])
 def saved(request):
-    return request.param()
+    return {name: state for folder in SAVED_IN for name, state in request.param(folder).items()}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ALL_SAVED)
 def test_a_released_state_opens_and_the_run_goes_on(saved, name):
-    tx, (params, state) = OPTIMIZERS[name], saved[name]
+    tx, (params, state) = ALL_SAVED[name], saved[name]
     ox.check_state(tx, state, PARAMS)
     assert_close(train(tx, params, GRADS[4:], state=state), train(tx, PARAMS, GRADS))
 
@@ -97,10 +114,10 @@ def test_they_unpickle_before_the_package_is_imported():
 
 def test_every_kind_of_state_is_saved_with_its_fields_in_order():
     # Pickle and Equinox's serialiser go by position, so the order is part of the format.
-    kinds = [name for name in ox.__all__ if name.endswith("State")]
-    assert {name: list(getattr(ox, name)._fields) for name in kinds} == SIGNATURES["states"]
-    spelled = str(jax.tree.structure(from_pickle()))
-    assert all(f"[{name}]" in spelled for name in SIGNATURES["states"])
+    kinds = [name for name in ox.__all__ if name.endswith(("State", "Codes"))]
+    assert {name: list(getattr(ox, name)._fields) for name in kinds} == STATES
+    spelled = str(jax.tree.structure([*map(from_pickle, SAVED_IN)]))
+    assert all(f"[{name}]" in spelled for name in STATES)
 
 
 def public_functions():
@@ -108,7 +125,7 @@ def public_functions():
     return {name: f for name, f in functions.items() if inspect.isfunction(f)} | {
         "testing.check_transformation": optx_safe.testing.check_transformation,
         "Report": ox.Report,
-        **{f"{name}.update": tx.update for name, tx in OPTIMIZERS.items()},
+        **{f"{name}.update": tx.update for name, tx in ALL_SAVED.items()},
         **{f"accumulator.{name}": f for name, f in ox.accumulator()._asdict().items()},
     }
 
@@ -120,9 +137,9 @@ def parameters(function):
     ]
 
 
-@pytest.mark.parametrize("name", SIGNATURES["functions"])
-def test_released_calls_still_work(name):
-    released, current = SIGNATURES["functions"][name], parameters(public_functions()[name])
+@pytest.mark.parametrize(("name", "released"), FUNCTIONS)
+def test_released_calls_still_work(name, released):
+    current = parameters(public_functions()[name])
     positional = [p for p in released if p[1] == "POSITIONAL_OR_KEYWORD"]
     assert current[: len(positional)] == positional
     assert all(p in current for p in released)
@@ -130,8 +147,8 @@ def test_released_calls_still_work(name):
 
 
 def test_the_snapshot_covers_the_public_names():
-    assert set(ox.__all__) >= set(SIGNATURES["names"])
-    assert public_functions().keys() == SIGNATURES["functions"].keys()
+    assert set(ox.__all__) == {name for one in SNAPSHOTS for name in one["names"]}
+    assert public_functions().keys() == dict(FUNCTIONS).keys()
 
 
 @pytest.mark.parametrize("residual", ["float32", "bfloat16", "float16"])
@@ -142,3 +159,8 @@ def test_a_flagged_residual_opens_and_only_an_oversized_one_is_dropped(residual)
     ox.check_state(tx, state, params)
     found, _ = train(tx, params, [jnp.array([2.0**-20, 3.5 * 2.0**-10])], state=state)
     assert found.tolist() == [2.0**-20, 1 + 2.0**-7]
+
+
+def test_injected_loss_scaling_keeps_the_hyperparameters_that_were_saved():
+    state = optax.inject_hyperparams(ox.loss_scaling)(ox.sgd(0.1)).init(1.0)
+    assert state.hyperparams.keys() == {"init_scale", "growth_interval", "factor"}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 
 from optx_safe._base.trees import Tree
-from optx_safe._numerics import devices
 
 
 def depends_on_values(init: Callable[[Tree], Tree], params: Tree) -> set[int]:
@@ -14,8 +13,8 @@ def depends_on_values(init: Callable[[Tree], Tree], params: Tree) -> set[int]:
     reached = {id(variable) for variable in jaxpr.invars}
     for equation in jaxpr.eqns:
         inputs = equation.invars
-        if equation.params.get("name") == devices.sharded_like.__name__:
-            inputs = inputs[:1]  # It takes only a layout from the weight.
+        if equation.params.get("name") == "sharded_like":
+            inputs = inputs[:1]  # This function of ours takes only a layout from the weight.
         if any(id(variable) in reached for variable in inputs):
             reached |= {id(variable) for variable in equation.outvars}
     return {i for i, variable in enumerate(jaxpr.outvars) if id(variable) in reached}

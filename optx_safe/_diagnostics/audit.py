@@ -1,5 +1,6 @@
 """Explaining an optimizer before a run."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import optax
 from optx_safe._base.by_value import describe
 from optx_safe._base.differences import tree_rows
 from optx_safe._base.dtypes import dtype_of, is_array, is_half, shape_of
+from optx_safe._base.errors import MismatchError
 from optx_safe._base.trees import (
     Leaves,
     Tree,
@@ -23,6 +25,7 @@ from optx_safe._base.trees import (
     trainable,
 )
 from optx_safe._compose.inner import Inner
+from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import abstract_grads, differentiated
 from optx_safe._contract.step import is_absent
 from optx_safe._diagnostics import findings as wording
@@ -66,6 +69,9 @@ def audit(
         findings.append(wording.failure("init", error))
 
     expected = abstract_grads(state, visible)
+    if grads is not None and walk.first(state, lambda stage: stage.takes_rows):
+        with contextlib.suppress(MismatchError):  # The checks below report it.
+            grads = sparse.as_dense("audit", grads, params)
     given = expected if grads is None else _without_absent(grads)
     mismatches = tree_rows(given, _where_given(expected, given), "expected")
     findings += wording.about("gradient-mismatch", mismatches)

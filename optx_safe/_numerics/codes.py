@@ -15,7 +15,7 @@ No value is ever multiplied by a scale, so one that has not changed is stored ag
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +38,10 @@ _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 class Codes(NamedTuple):
     """An array of state that `quantize_state` has narrowed."""
 
-    codes: dict[str, jax.Array]
+    codes: dict[str, Any]
     """One array of the original shape. Its key, such as `"float32_in_8_bits"`, puts the setting
     into the structure, where no checkpoint library can cast it away."""
-    header: jax.Array
+    header: Any
     """One for each row."""
 
 

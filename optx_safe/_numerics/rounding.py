@@ -49,7 +49,7 @@ def _binade(x: jax.Array, dtype: Dtype) -> jax.Array:
     Integers are clipped in one operation each way. Floats take several, to pass a NaN on.
     """
     info = jnp.finfo(dtype)
-    lowest, highest = np.float32([info.tiny, info.max]).view(np.int32) & _EXPONENT_BITS
+    lowest, highest = np.array([info.tiny, info.max], FLOAT32).view(np.int32) & _EXPONENT_BITS
     return jnp.clip(x.view(jnp.int32) & _EXPONENT_BITS, lowest, highest)
 
 

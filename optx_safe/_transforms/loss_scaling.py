@@ -39,8 +39,8 @@ def loss_scaling(
     init_scale: jax.typing.ArrayLike = 2.0**15,
     growth_interval: int = 2000,
     factor: jax.typing.ArrayLike = 2.0,
-    min_scale: jax.typing.ArrayLike = _FLOOR,
-    max_scale: jax.typing.ArrayLike = _CEILING,
+    min_scale: jax.typing.ArrayLike | None = None,
+    max_scale: jax.typing.ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales the gradients of a loss that `scale_loss` has scaled, and adapts the scale.
@@ -59,9 +59,10 @@ def loss_scaling(
         init_scale: The first scale.
         growth_interval: The number of finite steps before the scale grows.
         factor: A number above 1. With a power of two, scaling is exact.
-        min_scale: The scale does not back off below this. A run of NaN batches that has nothing
-            to do with the scale takes it there, so 1.0 is a better choice than the default.
-        max_scale: It does not grow above this. Equal bounds fix the scale, whatever `init_scale`.
+        min_scale: The scale does not back off below this, by default 2**-14. A run of NaN batches
+            that has nothing to do with the scale takes it there, so 1.0 is a better choice.
+        max_scale: It does not grow above this, by default 2**126. `init_scale` is clipped to the
+            bounds that you give, so equal ones fix the scale.
         axis_name: As for `skip_nonfinite`.
 
     Raises:
@@ -80,15 +81,22 @@ def loss_scaling(
     hyper.check_number(_WHO, "init_scale", init_scale, _SCALES)
     hyper.check_integer(_WHO, "growth_interval", growth_interval, 1)
     hyper.check_number(_WHO, "factor", factor, _FACTORS)
-    for name, bound in (("min_scale", min_scale), ("max_scale", max_scale)):
-        hyper.check_number(_WHO, name, bound, _SCALES)
-    if (hyper.known_value(min_scale) or 0) > (hyper.known_value(max_scale) or math.inf):
-        raise ValueError(f"{_WHO}: `min_scale` is {min_scale}, above a `max_scale` of {max_scale}.")
+    # The defaults are `None`, because `inject_hyperparams` would add numbers to its saved state.
+    low, high = (
+        (_FLOOR if min_scale is None else min_scale),
+        (_CEILING if max_scale is None else max_scale),
+    )
+    hyper.check_number(_WHO, "min_scale", low, _SCALES)
+    hyper.check_number(_WHO, "max_scale", high, _SCALES)
+    if min_scale is not None and (hyper.known_value(low) or 0) > (
+        hyper.known_value(high) or math.inf
+    ):
+        raise ValueError(f"{_WHO}: `min_scale` is {low}, above a `max_scale` of {high}.")
 
     def bounded(scale: jax.Array, before: jax.Array) -> jax.Array:
-        low, high = jnp.asarray(min_scale, FLOAT32), jnp.asarray(max_scale, FLOAT32)
         # The default floor does not raise a scale that started below it.
-        return jnp.clip(scale, jnp.where(low == _FLOOR, jnp.minimum(before, low), low), high)
+        floor = jnp.minimum(before, low) if min_scale is None else jnp.asarray(low, FLOAT32)
+        return jnp.clip(scale, floor, jnp.asarray(high, FLOAT32))
 
     def init(params: Tree) -> LossScalingState:
         fields = initial_fields(wrapped, params)
