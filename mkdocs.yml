@@ -9,10 +9,11 @@ theme:
       scheme: slate
 nav:
   - index.md
-  - contract.md
-  - accumulation.md
   - half-precision.md
+  - accumulation.md
+  - finetuning.md
   - any-optimizer.md
+  - contract.md
   - devices.md
   - frameworks.md
   - migrating.md

@@ -41,7 +41,7 @@ def accuracy(folder: Path) -> str:
 
     @jax.jit(static_argnums=0)
     def train(tx: Any, params: Any, batches: Any, data: Any) -> Any:
-        def step(carry: Any, batch: Any) -> tuple[Any, None]:
+        def step(carry: tuple[Any, Any], batch: Any) -> tuple[Any, None]:
             return advance(
                 tx, *carry, jax.grad(mlp.loss)(carry[0], data[0][batch], data[1][batch])
             ), None

@@ -80,9 +80,10 @@ def train(recipe: Recipe, steps: int = 1500, batch: int = 8) -> tuple[jax.Array,
     )
     held_out, batches = rows[:512], rng.choice(rows[512:], (steps, batch))
     schedule = optax.cosine_decay_schedule(2e-3, steps, alpha=0.02)
-    tx, loss = recipe.build(schedule), functools.partial(gpt2.loss, config=_MODEL)
+    tx = recipe.build(schedule)
+    loss: Any = functools.partial(gpt2.loss, config=_MODEL)
 
-    def step(carry: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
+    def step(carry: tuple[Any, Any], batch: Any) -> tuple[Any, jax.Array]:
         value, grads = jax.value_and_grad(
             lambda p: loss(optax.tree.cast(p, recipe.compute), batch)
         )(carry[0])
@@ -116,7 +117,7 @@ def run() -> str:
 
 def hard_gradients() -> str:
     adam, adadelta = optax.adam(1e-3), optx_safe.adadelta()
-    columns = {
+    columns: dict[str, tuple[Any, Any]] = {
         "Adam": (optx_safe.quantize_state(adam), adam),
         "Adadelta": (optx_safe.quantize_state(adadelta), adadelta),
     }

@@ -22,7 +22,7 @@ STREAMS: dict[str, Callable[[jax.Array, jax.Array], Any]] = {
 }
 
 
-def gradients(stream: str, scale: float = 1.0) -> jax.Array:
+def gradients(stream: str, scale: float = 1.0) -> Any:
     """Noise around a fixed mean of three tenths of its size, for every step."""
     rng = np.random.default_rng(1)
     mean, noise = (rng.standard_normal((n, *SHAPE), np.float32) for n in (1, STEPS))

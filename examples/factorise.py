@@ -61,7 +61,11 @@ def train(label: str, tx: Any, grads_of: Callable[..., Any]) -> None:
     print(f"{label}: held-out loss {before:.4f} to {after:.4f}, {milliseconds:.2f} ms a step")
 
 
-if __name__ == "__main__":
+def main() -> None:
     # Adagrad leaves a row with a zero gradient alone, so both runs take the same steps.
     train("Dense", optax.adagrad(1.0), dense_grads)
     train("Row-sparse", optx_safe.row_sparse(optax.adagrad(1.0)), sparse_grads)
+
+
+if __name__ == "__main__":
+    main()

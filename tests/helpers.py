@@ -115,4 +115,4 @@ def collectives(compiled):
 
 
 def is_scalar(result_type):
-    return re.fullmatch(r"\(?(\w+\[\](, )?)+\)?", result_type)
+    return re.fullmatch(r"\(?((/\*index=\d+\*/)?\w+\[\](, )?)+\)?", result_type)

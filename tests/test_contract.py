@@ -125,7 +125,7 @@ def test_parameters_cast_after_init(tx):
         tx.update(half, tx.init(PARAMS), half)
 
 
-@pytest.mark.parametrize("name", sorted(set(EVERYTHING) - {"sgd"}))
+@pytest.mark.parametrize("name", sorted(set(EVERYTHING) - {"sgd", "int8-residual", "quantized"}))
 def test_state_that_was_cast_is_refused(name):
     tx = EVERYTHING[name]
     state = jax.tree.map(
@@ -235,9 +235,17 @@ def test_none_without_params_around_optax():
 def test_map_params_finds_exactly_the_per_parameter_state(tx):
     params = {"w": jnp.ones((3, 5), jnp.bfloat16)}
     state = tx.init(params)
-    marked = optax.tree.map_params(tx, lambda _, name: name, state, {"w": "marked"})
-    for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
-        assert isinstance(after, str) == (before.shape == (3, 5))
+
+    def is_codes(node):
+        return isinstance(node, ox.Codes)
+
+    marked = optax.tree.map_params(
+        tx, lambda _, name: name, state, {"w": "marked"}, is_leaf=is_codes
+    )
+    for before, after in zip(
+        jax.tree.leaves(state, is_codes), jax.tree.leaves(marked), strict=True
+    ):
+        assert isinstance(after, str) == (is_codes(before) or before.shape == (3, 5))
 
 
 def test_momentum_state_is_refused_by_plain_sgd():

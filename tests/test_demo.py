@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from examples import mnist_files
+from examples import factorise, mnist_files
 from tests.helpers import ROOT
 
 
@@ -54,3 +54,13 @@ def test_a_truncated_file(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{name} is not a whole"):
         mnist_files.load(folder)
+
+
+def test_both_ways_to_factorise_reach_the_same_loss(monkeypatch, capsys):
+    monkeypatch.setattr(factorise, "SIZES", {"users": 200, "items": 20})
+    factorise.main()
+    dense, sparse = (
+        np.float32(pair) for pair in re.findall(r"loss (\S+) to (\S+),", capsys.readouterr().out)
+    )
+    assert dense[1] < dense[0] / 10
+    np.testing.assert_allclose(sparse, dense, atol=2e-4)

@@ -51,9 +51,9 @@ def test_state_follows_its_parameters_and_nothing_is_gathered(name, kind, varian
         params, state = step(params, state, jax.device_put(grad, shardings))
     assert_placed(state)
     assert_close((params, state), train(tx, plain, grads), atol=1e-6)
-    # Only the verdict on inf and NaN may cross devices.
+    # Only the verdict on a step, and the range of a row, may cross devices.
     assert all(op == "all-reduce" and is_scalar(result) for op, result, _ in collectives(step))
-    assert not collectives(step) or name in SKIPPING
+    assert not collectives(step) or name in (*SKIPPING, "quantized")
 
 
 def loss(w, x, mask):
@@ -191,7 +191,8 @@ def test_replicas_agree_when_one_overflows(how):
     assert [float(scale) for scale in scales] == [state_alone.inner_state.scale] * 4 == [1.0] * 4
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+# Each shard dithers its codes by its own positions; test_quantize_state.py has that case.
+@pytest.mark.parametrize("name", sorted(set(TRANSFORMATIONS) - {"quantized"}))
 def test_shards_of_one_parameter_inside_shard_map(name):
     tx, plain = TRANSFORMATIONS[name], jnp.linspace(-1, 1, 8)
     grads = [random_like(plain, seed) for seed in range(4)]

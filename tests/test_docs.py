@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optx_safe
+from benchmarks import headlines
 from optx_safe.testing import check_transformation
 from tests.helpers import ROOT
 
@@ -38,3 +39,8 @@ def test_docstring_examples(function):
 def test_the_reference_lists_every_public_name():
     listed = (ROOT / "docs/api.md").read_text("utf-8").split()
     assert {f"optx_safe.{name}" for name in optx_safe.__all__} <= set(listed)
+
+
+@pytest.mark.parametrize("name", ["comparison", "speed"])
+def test_the_readmes_figures_are_those_of_the_manual(name):
+    assert getattr(headlines, name)() in PAGES[0].read_text("utf-8")

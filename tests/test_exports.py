@@ -51,11 +51,11 @@ def test_rocm_gets_the_branch_order_of_cuda():
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_symbolic_shapes(name):
-    tx, shape = TRANSFORMATIONS[name], export.symbolic_shape("rows, 256")
+    tx, (rows,) = TRANSFORMATIONS[name], export.symbolic_shape("rows")
 
     def symbolic(leaves):
         return [
-            jax.ShapeDtypeStruct(shape, x.dtype) if x.shape == (256, 256) else x for x in leaves
+            jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype) if x.ndim == 2 else x for x in leaves
         ]
 
     found = train(tx, PARAMS, GRADS, lambda _: jax.jit(exported_step(tx, "cpu", symbolic)[0]))

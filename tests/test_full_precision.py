@@ -1,5 +1,6 @@
 """Integer residuals, and moving true weights out and in."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -176,3 +177,9 @@ def test_an_nnx_optimizer():
     optimizer.update(model, nnx.state(model, nnx.Param))
     found = ox.full_precision(nnx.state(model, nnx.Param), optimizer.opt_state)
     assert (found["kernel"][...] == 1 - 2.0**-12).all()
+
+
+@halves
+def test_a_weight_summed_earlier_in_the_same_jit_counts_as_rounded(dtype):
+    state, small = adding().init(jnp.ones(64, dtype)), jnp.full(64, 2.0**-13, dtype)
+    assert (jax.jit(lambda w: ox.full_precision(w + small, state))(jnp.ones(64, dtype)) == 1).all()

@@ -221,3 +221,8 @@ def test_a_table_sharded_by_rows(name, kind):
     assert found[0].sharding.is_equivalent_to(sharding, 2)
     assert collectives(small) == collectives(large)
     assert small.memory_analysis().temp_size_in_bytes == large.memory_analysis().temp_size_in_bytes
+
+
+def test_audit_takes_rows():
+    assert not ox.audit(ox.row_sparse(ADAM), TABLE, rows([1])).findings
+    assert ox.audit(ADAM, TABLE, rows([1])).findings[0].kind == "gradient-mismatch"
