@@ -68,15 +68,18 @@ def micro_batches() -> str:
         return repeat(lambda _, batch: (jitted(params, batch),), (None,), batch, 2)
 
     mean: Any = optax.microbatching.AccumulationType.MEAN
-    pair = (
+    contestants = (
         optx_safe.microbatched_grad(loss, count),
+        optx_safe.microbatched_grad(loss, count, weight=lambda part: part[1].sum()),
         optax.microbatch(jax.value_and_grad(loss), 1, size, mean),
     )
     for dtype in ("float32", "bfloat16"):
         params = mlp.init(_MODELS[1], dtype=dtype)
-        ours, theirs = interleaved(
-            {str(i): runner(f, params) for i, f in enumerate(pair)}, 9
+        ours, weighted, theirs = interleaved(
+            {str(i): runner(f, params) for i, f in enumerate(contestants)}, 5
         ).values()
-        rows.append([dtype, f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}x"])
-    header = ["Weights", "Ours, ms", "Optax, ms", "Speed-up"]
+        rows.append(
+            [dtype, *(f"{ms:.0f}" for ms in (ours, weighted, theirs)), f"{theirs / ours:.2f}x"]
+        )
+    header = ["Weights", "Ours, ms", "With `weight`, ms", "Optax, ms", "Speed-up"]
     return f"{pages.table(header, rows)}\n\n{pages.machine()}"

@@ -18,7 +18,7 @@ from optx_safe._base.dtypes import (
     widened,
 )
 from optx_safe._base.errors import ShapeError, message
-from optx_safe._base.trees import Path, Tree, path_name
+from optx_safe._base.trees import Leaves, Path, Tree, path_name
 from optx_safe._compose import partial_grads
 from optx_safe._compose.window import Window, divisor
 from optx_safe._contract import checks
@@ -87,21 +87,18 @@ def microbatched_grad(
         weights = lax.map(lambda i: plan.weight(_part(parts, i)), jnp.arange(count))
         shares = weights / divisor("mean", weights.sum())
 
-        def add(sums: list[jax.Array], i: jax.Array) -> tuple[list[jax.Array], Tree]:
+        def add(sums: Leaves, entry: tuple[jax.Array, jax.Array]) -> tuple[Leaves, Tree]:
+            i, share = entry
             loss, aux, grads = plan.run(_part(parts, i))
-
-            def added(
-                sums: list[jax.Array], grads: list[jax.Array], share: jax.Array
-            ) -> list[jax.Array]:
-                return Window(sums, jnp.zeros_like(share)).add(grads, share).sums
-
-            return (jax.vmap(added) if shares.ndim > 1 else added)(sums, grads, shares[i]), (
-                loss,
-                aux,
-            )
+            if weight is None:  # For half precision, the CPU adds much faster with no factor.
+                pairs = zip(sums, grads, strict=True)
+                return [total + grad.astype(total.dtype) for total, grad in pairs], (loss, aux)
+            return (jax.vmap(_added) if share.ndim else _added)(sums, grads, share), (loss, aux)
 
         zeros = [devices.full_of_type(like, 0).astype(widened(like.dtype)) for like in plan.like]
-        sums, (losses, aux) = lax.scan(add, zeros, jnp.arange(count))
+        sums, (losses, aux) = lax.scan(add, zeros, (jnp.arange(count), shares))
+        if weight is None:
+            sums = [total / shares.size for total in sums]
         loss = jnp.where(shares == 0, 0, shares.astype(losses.dtype) * losses).sum()
         grads = dict(zip(trained, map(plan.finish, sums), strict=True))
         tree = treedef.unflatten(
@@ -110,6 +107,10 @@ def microbatched_grad(
         return ((loss, aux) if has_aux else loss), tree
 
     return value_and_grad
+
+
+def _added(sums: Leaves, grads: Leaves, share: jax.Array) -> Leaves:
+    return Window(sums, jnp.zeros_like(share)).add(grads, share).sums
 
 
 def _is_setting(path: Path, leaf: Any) -> bool:
