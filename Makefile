@@ -24,9 +24,8 @@ finetune: $(VENV)/.has-finetune
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 $(ARGS)
 
-# Another JAX can break any part, so these reach them all, but leave out the long sweeps.
-SUBSET := --ignore-glob='*/test_docs.py' --ignore-glob='*/test_demo.py' --ignore-glob='*/test_guard.py' \
-	--ignore-glob='*/test_invariants.py' --ignore-glob='*/test_testing.py' --ignore-glob='*/test_exports.py'
+# The manual and the examples are written for the JAX that `make test` installs.
+SUBSET := --sample --ignore=tests/test_docs.py --ignore=tests/test_demo.py --ignore=tests/test_finetune.py
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest ARGS="$(SUBSET)" \

@@ -81,8 +81,7 @@ def _row(name: str, ms: dict[str, float], shapes: Shapes) -> list[str]:
     mine, peer = ms[name], ms[f"Optax {name}"]
     return [
         name,
-        f"{mine:.3g}",
-        f"{peer:.3g}",
+        *(f"{time:.3g}" if time < 999 else f"{time:.0f}" for time in (mine, peer)),
         f"{peer / mine:.2f}x",
         *(f"{x:.1f}" for x in temporaries),
     ]

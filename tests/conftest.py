@@ -1,3 +1,5 @@
+import collections
+import itertools
 import os
 from pathlib import Path
 
@@ -10,6 +12,21 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run one case in five of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    """For other releases of JAX. Temporaries change with each, so all those tests stay."""
+    if config.getoption("--sample"):
+        seen = collections.defaultdict(itertools.count)
+        items[:] = [
+            item
+            for item in items
+            if next(seen[item.function]) % 5 == 0 or item.path.name == "test_memory.py"
+        ]
 
 
 @pytest.fixture

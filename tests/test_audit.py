@@ -153,6 +153,12 @@ def lora(trained):
         (ox.accumulate(lora(ADAM), 2), "frozen-but-wrapped"),
         (ox.loss_scaling(ox.accumulate(optax.chain(CLIP, ADAM), 4)), None),
         (ox.accumulate(ox.loss_scaling(ADAM), 4), None),
+        (
+            ox.accumulate(
+                optax.adamw(lambda n: 0.1 * (n > 99), mask={"w": True, "base": False}), 2
+            ),
+            None,
+        ),
         (optax.chain(optax.snapshot("norm", optax.tree.norm), ox.loss_scaling(ADAM)), None),
         (optax.chain(CLIP, ox.accumulate(optax.scale_by_adam(), 4), optax.scale(-0.1)), None),
         (ox.guard(lora(ox.loss_scaling(ox.accumulate(ADAM, 2)))), None),

@@ -36,7 +36,8 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
     """Tries whatever the stages in the abstract `state` put at risk."""
     nodes = list(walk.nodes(state))
     stages = [node.stage for node in nodes]
-    may_freeze = any(map(walk.is_frozen_group, nodes)) or not jax.tree.leaves(state)
+    stateless = not jax.tree.leaves(state)
+    may_freeze = stateless or any(map(walk.is_frozen_group, nodes))
     followed = any(node.stage.keeps_small_updates and node.state is not state for node in nodes)
     gated, scaled = any(s.ran for s in stages), any(s.loss_scale for s in stages)
     if not (may_freeze or followed or gated):
@@ -46,6 +47,8 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
         rehearsal = _Rehearsal(tx, params, extra_args)
         takes = rehearsal.real_steps()
         frozen = frozenset(_never_moved(takes) if may_freeze else ())
+        if frozen == set(takes[0].updates) and not stateless:
+            frozen = frozenset()  # A schedule that starts at 0 is more likely.
         found = {
             "rounding-not-last": _changed_after_rounding(takes),
             "depends-on-loss-scale": rehearsal.scale_dependent(takes) if scaled else (),

@@ -82,9 +82,8 @@ def quantize_state(
 
     def init(params: Tree) -> QuantizedState:
         weights = trainable(params)
-        if not declaring(
-            abstract_call(wrapped.tx.init, weights) if jax.tree.leaves(weights) else ()
-        ):
+        # A stage that rounds for half-precision weights has to see them as they are.
+        if not declaring(abstract_call(wrapped.tx.init, weights)):
             weights = widen(weights)
         state = QuantizedState(
             dither_seed=noise.key_data(key)[0],
