@@ -39,7 +39,7 @@ def accuracy(folder: Path) -> str:
     (images, labels), test = mnist_files.load(folder)
     data = jnp.asarray(images[:10_000]), jnp.asarray(labels[:10_000])
 
-    @jax.jit(static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0)
     def train(tx: Any, params: Any, batches: Any, data: Any) -> Any:
         def step(carry: tuple[Any, Any], batch: Any) -> tuple[Any, None]:
             return advance(

@@ -1,5 +1,6 @@
 """Gradients on which 8-bit state goes wrong, although a training run may not show it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ def gradients(stream: str, scale: float = 1.0) -> Any:
     )
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def updates(tx: Any, grads: jax.Array) -> jax.Array:
     params = jnp.zeros(SHAPE)
     return jax.lax.scan(lambda s, g: tx.update(g, s, params)[::-1], tx.init(params), grads)[1]

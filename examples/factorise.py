@@ -1,5 +1,6 @@
 """Factorises a matrix of ratings with dense gradients, and with row-sparse ones."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +46,7 @@ def train(label: str, tx: Any, grads_of: Callable[..., Any]) -> None:
         rows = looked_up(truth, ids)
         return ids, np.sum(rows["users"] * rows["items"], -1)
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(tables: Tables, state: Any, batch: Any) -> tuple[Tables, Any]:
         updates, state = tx.update(grads_of(tables, *batch), state, tables)
         return optx_safe.apply_updates(tables, updates), state

@@ -69,7 +69,7 @@ def main(model: str, text: Path | None, steps: int, out: Path, plain: bool) -> N
         params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
         return optx_safe.from_full_precision(weights, tx.init(params))
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: gpt2.Params, state: Any, batch: jax.Array) -> tuple[gpt2.Params, Any, Any]:
         value, grads = optx_safe.microbatched_grad(loss, MICRO_BATCHES, weight=gpt2.targets)(
             params, batch

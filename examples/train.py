@@ -1,6 +1,7 @@
 """Trains a small classifier three ways, then shows a float16 gradient being refused."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def digits() -> tuple[Split, Split]:
 
 
 def train(tx: Any, sizes: list[int], params: Params, data: Split, epochs: int) -> Params:
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Params, state: Any, images: Any, labels: Any) -> tuple[Params, Any]:
         grads = jax.grad(loss)(params, images, labels)
         # With `weight`, unequal micro-batches give exactly the gradient of the whole batch.

@@ -1,5 +1,6 @@
 """What the notebooks share: scikit-learn's copy of the UCI digits, and a 64-64-10 network."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def accuracy(params: Params) -> jax.Array:
     return jnp.mean(mlp.predict(params, TEST[0]).argmax(1) == TEST[1])
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def train(
     tx: optax.GradientTransformation, params: Params, batches: Batch
 ) -> tuple[Params, jax.Array]:
