@@ -44,7 +44,7 @@ def test_each_platforms_program_gives_the_cpus_results(name, platform):
 def test_rocm_gets_the_branch_order_of_cuda():
     def operations(platform):
         text = exported_step(TRANSFORMATIONS["accumulate"], platform)[1]
-        return re.findall(r"stablehlo\.\w+|call", text)
+        return re.findall(r"stablehlo\.\w+|call @", text)
 
     assert operations("rocm") == operations("cuda") != operations("tpu")
 

@@ -26,7 +26,11 @@ def run():
         w = jax.device_put(np.zeros(3, np.float32), P())
         state = tx.init(w)
         specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
-        step = jax.jit(jax.shard_map(local_step, out_specs=(P(), specs)))
+        step = jax.jit(
+            jax.shard_map(
+                local_step, in_specs=(P(), specs, P("data"), P("data")), out_specs=(P(), specs)
+            )
+        )
         for batch in zip(GRADS, WEIGHTS, strict=True):
             w, state = step(w, state, *jax.device_put(batch, P("data")))
     return {"w": np.asarray(w).tolist(), "skipped": int(np.asarray(state.total_notfinite))}

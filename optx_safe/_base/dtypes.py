@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ref import AbstractRef
 
 # A NumPy or PRNG key dtype, or the name of the type of a leaf that is no array.
 Dtype = Any
@@ -38,7 +39,8 @@ def is_traced(value: Any) -> bool:
 
 def as_array(leaf: Any) -> Any:
     """A JAX array for anything that holds numbers. `None` and abstract leaves stay as they are."""
-    if isinstance(leaf, jax.Ref):
+    # To JAX 0.7, a traced reference is no `Ref`.
+    if isinstance(leaf, jax.Ref) or isinstance(getattr(leaf, "aval", None), AbstractRef):
         return leaf[...]
     kept = leaf is None or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
     return leaf if kept else jnp.asarray(leaf)
