@@ -1,6 +1,7 @@
 """Checked, fast Optax transformations that train well in half precision."""
 
 from optx_safe import _moved
+from optx_safe._base.by_value import Transformation
 from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError
 from optx_safe._base.rows import Rows
 from optx_safe._contract.apply_updates import apply_updates
@@ -61,6 +62,7 @@ __all__ = [
     "SkipNonfiniteState",
     "SkipSpikesState",
     "StructureError",
+    "Transformation",
     "accumulate",
     "accumulator",
     "adadelta",

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -69,8 +69,27 @@ def _rebuild(factory: Callable[..., Any], arguments: dict[str, Any], field: str)
     return getattr(factory(**arguments), field)
 
 
+def public_path(exported: Exported) -> Exported:
+    """Makes pickles name the package, and not a private module that may move."""
+    exported.__module__ = "optx_safe"
+    return exported
+
+
+@public_path
 class Transformation(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that prints as the call that built it."""
+    """What each optimizer and wrapper here is: an `optax.GradientTransformationExtraArgs`.
+
+    It prints as the call that built it. To a type checker its trees may be of any class, where
+    Optax's annotations refuse a module, a `None` gradient and a state's fields.
+    """
+
+    if TYPE_CHECKING:
+
+        def init(self, params: Any) -> Any: ...  # pyright: ignore[reportIncompatibleVariableOverride]
+
+        def update(  # pyright: ignore[reportIncompatibleVariableOverride]
+            self, updates: Any, state: Any, params: Any = None, **extra_args: Any
+        ) -> tuple[Any, Any]: ...
 
     def __repr__(self) -> str:
         return describe(self)
@@ -91,12 +110,6 @@ def by_value(factory: Callable[P, T]) -> Callable[P, T]:
         return type(functions)(*methods)
 
     return public_path(build)
-
-
-def public_path(exported: Exported) -> Exported:
-    """Makes pickles name the package, and not a private module that may move."""
-    exported.__module__ = "optx_safe"
-    return exported
 
 
 def _snapshot(leaf: Any) -> Any:

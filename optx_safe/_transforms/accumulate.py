@@ -34,7 +34,7 @@ def accumulate(
     accumulator_dtype: DTypeLike | None = None,
     max_staleness: int = 0,
     axis_name: Hashable | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Gathers a window of micro-batch gradients, then runs `inner` once on their mean or sum.
 
     ```text

@@ -27,7 +27,7 @@ def adadelta(
     eps: jax.typing.ArrayLike = 1e-6,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Adadelta (Zeiler, 2012), with checked gradients and state of at least float32.
 
     ```text
@@ -88,7 +88,7 @@ def adadelta(
 @by_value
 def scale_by_adadelta(
     rho: jax.typing.ArrayLike = 0.9, eps: jax.typing.ArrayLike = 1e-6
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """The `step` of `adadelta`, with no learning rate and no change of sign, for use in a chain.
 
     Args:

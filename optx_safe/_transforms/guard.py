@@ -18,9 +18,7 @@ from optx_safe._states import GuardState
 
 
 @by_value
-def guard(
-    inner: optax.GradientTransformation, *, name: str | None = None
-) -> optax.GradientTransformationExtraArgs:
+def guard(inner: optax.GradientTransformation, *, name: str | None = None) -> Transformation:
     """Checks what goes into any transformation and what comes out, at no cost in the compiled step.
 
     On the way in, gradients must match the parameters. On the way out, updates must match them

@@ -42,7 +42,7 @@ def loss_scaling(
     min_scale: jax.typing.ArrayLike | None = None,
     max_scale: jax.typing.ArrayLike | None = None,
     axis_name: Hashable | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Unscales the gradients of a loss that `scale_loss` has scaled, and adapts the scale.
 
     ```text

@@ -50,7 +50,7 @@ def mixed_precision(
     grad_dtype: DTypeLike | Tree = None,
     residual_dtype: DTypeLike | None = None,
     key: jax.Array | int | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Runs `inner` in float32 for half-precision parameters, and keeps their small updates.
 
     ```text

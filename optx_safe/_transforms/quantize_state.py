@@ -50,7 +50,7 @@ def quantize_state(
     bits: Literal[8, 16] = 8,
     min_size: int = 4096,
     key: jax.Array | int | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Keeps the per-parameter state of `inner` in 8 or 16 bits, and runs `inner` in float32.
 
     It narrows each real array of state that has its parameter's shape, such as Adam's moments.

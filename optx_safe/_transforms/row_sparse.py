@@ -36,7 +36,7 @@ class RowSparseState(NamedTuple):
 
 
 @by_value
-def row_sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def row_sparse(inner: optax.GradientTransformation) -> Transformation:
     """Lets `inner` take `Rows` as the gradient of any leaf, at the cost of those rows alone.
 
     Repeated indices are summed. Then `inner` runs once, on the touched rows and on the dense

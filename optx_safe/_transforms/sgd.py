@@ -34,7 +34,7 @@ def sgd(
     dampening: jax.typing.ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Gradient descent with optional momentum, checked gradients and state of at least float32.
 
     ```text

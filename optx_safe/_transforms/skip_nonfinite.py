@@ -20,7 +20,7 @@ _WHO = "skip_nonfinite"
 @by_value
 def skip_nonfinite(
     inner: optax.GradientTransformation, *, axis_name: Hashable | None = None
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Skips each step whose gradients hold an inf or a NaN, however many come in a row.
 
     A skipped step returns zero updates and leaves the state of `inner` as it was.

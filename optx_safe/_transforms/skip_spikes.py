@@ -56,7 +56,7 @@ def skip_spikes(
     window: int = 128,
     sigmas: jax.typing.ArrayLike = 6.0,
     axis_name: Hashable | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Skips each step whose global gradient norm is a spike, or is not finite.
 
     A spike is more than `sigmas` standard deviations above the mean norm of the last `window`
