@@ -4,6 +4,7 @@ It fails if a step misses what the manual promises. Nothing runs on either devic
 """
 
 import argparse
+import functools
 import os
 import re
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ gpu_device_info {
 }
 """
 _ADADELTA, _THEIRS = PAIRS["Adadelta"]
+_CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+_with_int8_residual = functools.partial(optx_safe.mixed_precision, residual_dtype="int8")
 _STEPS = STEPS | {
     "Skipping Adadelta": (
         optx_safe.skip_nonfinite(_ADADELTA),
@@ -66,7 +69,19 @@ _STEPS = STEPS | {
     ),
     "8-bit AdamW, int8 residual": (eight_bits(ADAMW, residual_dtype="int8"), ADAMW, "bfloat16"),
     "8-bit AdamW, stochastic": (eight_bits(ADAMW, rounding="stochastic"), ADAMW, "bfloat16"),
+    "8-bit AdamW, int8 residual, clipping, `skip_spikes`": (
+        _with_int8_residual(optx_safe.skip_spikes(optx_safe.quantize_state(_CLIPPED))),
+        _CLIPPED,
+        "bfloat16",
+    ),
+    "Accumulated 8-bit AdamW, int8 residual": (
+        _with_int8_residual(optx_safe.accumulate(optx_safe.quantize_state(ADAMW), 8)),
+        optax.MultiSteps(ADAMW, 8),
+        "bfloat16",
+    ),
 }
+# These need temporaries that Optax does not, and the manual says so.
+_EXCEPTED = ("TPU v5e, 8-bit AdamW, int8", "H100, Accumulated 8-bit", "TPU v5e, Accumulated 8-bit")
 
 
 class Cost(NamedTuple):
@@ -143,7 +158,7 @@ def main() -> None:
             theirs = _cost(peer, "float32", topology.devices[0])
             pairs = zip(ours[:3], theirs[:3], strict=True)
             rows.append([target, name, *(f"{value:g}" for pair in pairs for value in pair)])
-            if (target, name) != ("TPU v5e", "8-bit AdamW, int8 residual"):  # The manual says so.
+            if not f"{target}, {name}".startswith(_EXCEPTED):
                 misses += [f"{target}, {name}: {miss}" for miss in _misses(name, ours, theirs)]
     header = [
         "Target",

@@ -99,3 +99,12 @@ def test_the_peak_of_8_bit_adamw(settings, peak):
     )
     state = ox.audit(tx, jax.ShapeDtypeStruct(shapes[0], jnp.bfloat16)).state_bytes_per_weight
     assert 2 + 2 + state + temporaries(tx, jnp.bfloat16, shapes) <= peak - 0.5
+
+
+@pytest.mark.parametrize("skip", [ox.skip_nonfinite, ox.loss_scaling, ox.skip_spikes])
+def test_a_skip_around_8_bit_state_adds_under_a_byte(skip):
+    def measured(skip):
+        tx = ox.mixed_precision(skip(ox.quantize_state(optax.adamw(0.1))), residual_dtype="int8")
+        return temporaries(tx, jnp.bfloat16, SHAPES[:1] * 10)
+
+    assert measured(skip) < measured(lambda tx: tx) + 1

@@ -33,10 +33,10 @@ class Outcome(NamedTuple):
 class Gate:
     """One call of a wrapper that may drop it.
 
-    With no window inside, the inner stage runs in a conditional. A window has to hear of a dropped
-    call, which may still flush it, and it can ignore a gradient in place, where a conditional
-    around it would need temporaries. So then the inner stage always runs, with `discard=`, and
-    everything outside the windows is put back.
+    With no window inside, the whole inner state is kept or dropped. A window has to hear of a
+    dropped call, which may still flush it, and it can ignore a gradient in place, where a
+    conditional around it would need temporaries. So then the inner stage always runs, with
+    `discard=`, and everything outside the windows is put back.
     """
 
     def __init__(self, inner: Inner, step: Step, inner_state: Tree, axis_name: Any) -> None:
@@ -60,7 +60,7 @@ class Gate:
         step, counts = self._step, ~self._flag("discard")
         if not self.windows:
             bad = anywhere(bad)
-            updates, new = run_if(counts & ~bad, self._run_inner, self._state)
+            updates, new = self._run_if(counts & ~bad)
             return Outcome(updates, new, counts & ~bad, counts & bad, counts & ~bad)
 
         spoiled = skipped = hidden = anywhere(bad)
@@ -81,6 +81,15 @@ class Gate:
 
     def _flag(self, name: str) -> jax.Array:
         return keywords.checked_flag(self._step.who, name, self._step.keywords.get(name, False))
+
+    def _run_if(self, sound: jax.Array) -> tuple[Leaves, Tree]:
+        if not any(stage.widens_state for _, stage in walk.nodes(self._state)):
+            return run_if(sound, self._run_inner, self._state)
+        # A conditional stores all that enters or leaves it, here in float32: 12 bytes a weight.
+        # A select fuses into the step, and a skip is too rare for the wasted work to matter.
+        updates, new = self._run_inner(self._state)
+        updates = self._step.map(lambda _, update: idle_unless(sound, update), updates)
+        return updates, _select(sound, new, self._state)
 
     def _run_inner(self, state: Tree) -> tuple[Leaves, Tree]:
         updates, new = self._inner.update(self._step, state)

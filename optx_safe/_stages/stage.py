@@ -36,6 +36,8 @@ class Stage:
     residuals: str | None = None  # What must be added to the parameters to get the true weights.
     loss_scale: str | None = None
     takes_rows: bool = False
+    # Whether it works in float32 on narrow state. That needs no buffer only outside a conditional.
+    widens_state: bool = False
     # For `metrics`: scalars under our names, and trees under the user's.
     metrics: Callable[[], Mapping[str, Any]] = dict
     measurements: Mapping[str, Any] = dataclasses.field(default_factory=dict)

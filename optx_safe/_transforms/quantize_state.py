@@ -40,7 +40,7 @@ class QuantizedState(NamedTuple):
     dtypes: Record
 
     def stage(self) -> Stage:
-        return Stage(_WHO, inner="inner_state", dtypes=self.dtypes)
+        return Stage(_WHO, inner="inner_state", dtypes=self.dtypes, widens_state=True)
 
 
 @by_value
