@@ -53,19 +53,19 @@ def random_params(config: Config, seed: int = 0) -> Params:
 
 
 def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
-    """Products take their inputs in the weights' dtype. Everything else is in float32."""
-
-    def product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-        return jnp.matmul(x.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32)
+    """The blocks' products take their inputs in the weights' dtype. The rest is in float32."""
 
     def linear(x: jax.Array, name: str) -> jax.Array:
-        return product(x, params[f"{name}.weight"]) + params[f"{name}.bias"]
+        matrix, bias = params[f"{name}.weight"], params[f"{name}.bias"]
+        return jnp.matmul(x.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32) + bias
 
     def norm(x: jax.Array, name: str) -> jax.Array:
         x = jax.nn.standardize(x, epsilon=config.layer_norm_epsilon)
         return x * params[f"{name}.weight"] + params[f"{name}.bias"]
 
-    x = params["wte.weight"][tokens].astype(jnp.float32) + params["wpe.weight"][: tokens.shape[1]]
+    # Widened once, so that the gradients of its two uses share a buffer.
+    table = params["wte.weight"].astype(jnp.float32)
+    x = table[tokens] + params["wpe.weight"][: tokens.shape[1]]
     for block in (f"h.{i}" for i in range(config.n_layer)):
         mixed = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
         heads = (part.reshape(*tokens.shape, config.n_head, -1) for part in jnp.split(mixed, 3, -1))
@@ -73,7 +73,7 @@ def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
         x += linear(attended.reshape(x.shape), f"{block}.attn.c_proj")
         hidden = jax.nn.gelu(linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc"))
         x += linear(hidden, f"{block}.mlp.c_proj")
-    return product(norm(x, "ln_f"), params["wte.weight"].T)
+    return norm(x, "ln_f") @ table.T
 
 
 def targets(rows: Any) -> jax.Array:
