@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe._numerics.rounding import rounded
+from optx_safe._numerics.rounding import as_float32, rounded
 from tests.helpers import assert_close, assert_same_bits, make_step, random_like, scan, train
 
 halves = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -48,6 +50,23 @@ def test_small_updates_add_up(apply, loop):
     else:
         carry = jax.lax.scan(step, carry, length=500, unroll=5 if loop == "unrolled" else 1)[0]
     assert_same_bits(carry[0], one / 2)
+
+
+def test_a_weight_summed_in_the_same_jit_counts_as_rounded():
+    """XLA hands on a bfloat16 sum with the extra bits of float32."""
+    tx, one = ox.mixed_precision(ox.sgd(1.0)), jnp.ones(8, jnp.bfloat16)
+
+    @jax.jit
+    def step(one, crumb, grad):
+        return tx.update(grad, tx.init(one), one + crumb)
+
+    update, state = step(one, one * 2**-9, one * -3 * 2**-10)
+    assert np.all(update == 0) and np.all(state.residual == 3 * 2**-10)
+
+
+def test_so_does_a_float16_one_which_only_accelerators_leave_unrounded():
+    unrounded = SimpleNamespace(dtype=np.dtype("float16"), astype=jnp.float32(1 + 2**-12).astype)
+    assert as_float32.fun(unrounded) == 1
 
 
 def test_nearest_only_widens_the_state():
