@@ -163,27 +163,24 @@ def _advance(
 def _leaf(
     c: _Coefficients, e_g: jax.Array, e_x: jax.Array, grad: jax.Array, weight: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    # XLA's CPU backend makes one pass for each output, and stores any subexpression of two
-    # arrays that two passes share. So each pass spells the decayed gradient, and its square, in
-    # its own way, and the step reads only the new state. tests/test_memory.py pins the result.
-    first = second = third = grad
+    # XLA's CPU backend makes one pass for each output. It stores a value that two passes share,
+    # unless that is a function of one array, as `g` and its square are. So the step reads the new
+    # state, which is stored anyway. tests/test_memory.py pins the result.
     if weight is not None:
-        first = grad + c.decay * weight
-        second = -c.decay * weight - grad  # Only its square is used.
-        third = grad - -c.decay * weight
+        grad = grad + c.decay * weight
     limits = jnp.finfo(grad.dtype)
     bound = jnp.asarray(2.0 ** (limits.maxexp // 2 - 2), grad.dtype)
-    first, second, g = (lax.clamp(-bound, x, bound) for x in (first, second, third))
+    g = lax.clamp(-bound, grad, bound)
     eps = jnp.maximum(c.eps, limits.tiny)
 
     rest = c.rest if c.waiting is None else jnp.where(c.waiting, 0, c.rest)
-    e_g = c.rho * e_g + (rest * first) * first
-    e_x = c.rho * e_x + (e_x + eps) * (c.rest * (second * second) / (e_g + eps))
+    e_g = c.rho * e_g + rest * (g * g)
+    e_x = c.rho * e_x + (e_x + eps) * (c.rest * (g * g) / (e_g + eps))
 
     # (old e_x + eps) / (e_g + eps), rewritten in the new e_x. Every term is positive.
     above = e_x + c.rho * eps
-    below = c.rho * e_g + ((g * g) * c.rest + jnp.maximum(c.rho * eps, limits.tiny))
+    below = c.rho * e_g + (c.rest * (g * g) + jnp.maximum(c.rho * eps, limits.tiny))
     # Two roots, because the quotient underflows after a huge gradient.
     step = g * lax.rsqrt(below) * lax.sqrt(above)
     # The bound must not hide an infinite gradient: 0 * inf is NaN.
-    return c.scale * step + 0 * third, e_g, e_x
+    return c.scale * step + 0 * grad, e_g, e_x
