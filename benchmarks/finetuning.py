@@ -1,7 +1,6 @@
 """The fine-tuning example, beside plain float32 Optax on the same data."""
 
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -14,6 +13,12 @@ from benchmarks import pages, plot
 
 _SCRIPT = Path(__file__).parent.parent / "examples/finetune.py"
 _RUNS = {"bfloat16, int8 residual, 8-bit AdamW": [], "Optax, float32": ["--plain"]}
+# A child's peak starts at its parent's, so a small process stands between.
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def run(write: bool) -> str:
@@ -21,9 +26,8 @@ def run(write: bool) -> str:
     for name, options in _RUNS.items():
         with tempfile.TemporaryDirectory() as out:
             began, command = time.perf_counter(), [sys.executable, _SCRIPT, "--out", out, *options]
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-                printed = process.stdout.read() if process.stdout else ""
-                peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024  # Linux counts kilobytes.
+            printed = subprocess.check_output([sys.executable, "-c", _PEAK, *command], text=True)
+            peak = int(printed.split()[-1]) * 1024  # Linux counts kilobytes.
             minutes = (time.perf_counter() - began) / 60
             log = [*map(json.loads, Path(out, "log.jsonl").read_text().splitlines())]
         size, before, after = re.findall(r"([\d.]+) (?:bytes per weight|before|after)", printed)
