@@ -69,12 +69,14 @@ def _peak_bytes(recipe: Recipe) -> float:
     )
 
 
-def train(recipe: Recipe, steps: int = 1500, batch: int = 8) -> tuple[jax.Array, float]:
+def train(
+    recipe: Recipe, steps: int = 1500, batch: int = 8, seed: int = 0
+) -> tuple[jax.Array, float]:
     """A small transformer on Python's reference, by character: each loss, and the held-out one."""
     text = np.frombuffer(
         "".join(dict.fromkeys(topics.values())).encode("ascii", "replace"), np.uint8
     )
-    rng, length = np.random.default_rng(0), _MODEL.n_positions + 1
+    rng, length = np.random.default_rng(seed), _MODEL.n_positions + 1
     rows = rng.permutation(
         text[: len(text) // length * length].reshape(-1, length).astype(np.int32)
     )
@@ -90,9 +92,25 @@ def train(recipe: Recipe, steps: int = 1500, batch: int = 8) -> tuple[jax.Array,
         return advance(tx, *carry, grads), value
 
     # Every recipe starts from the same weights, which bfloat16 holds exactly.
-    params = optax.tree.cast(optax.tree.cast(gpt2.random_params(_MODEL), "bfloat16"), recipe.dtype)
+    start = optax.tree.cast(gpt2.random_params(_MODEL, seed), "bfloat16")
+    params = optax.tree.cast(start, recipe.dtype)
     (params, state), losses = jax.lax.scan(step, (params, tx.init(params)), batches)
     return losses, float(jax.jit(loss)(optx_safe.full_precision(params, state), held_out))
+
+
+def _held_out(recipe: Recipe) -> list[str]:
+    """The mean loss over the seeds, and the range of its gap to float32's on the same seed."""
+    losses = _seed_losses(recipe)
+    gaps = losses - _seed_losses(RECIPES["Optax, float32"])
+    return [
+        f"{losses.mean():.3f}",
+        f"{gaps.min():+.3f} to {gaps.max():+.3f}" if gaps.any() else "-",
+    ]
+
+
+@functools.cache
+def _seed_losses(recipe: Recipe) -> np.ndarray:
+    return np.array([train(recipe, seed=seed)[1] for seed in range(5)])
 
 
 def run() -> str:
@@ -105,11 +123,18 @@ def run() -> str:
             f"{held_bytes(r):.1f}",
             f"{_peak_bytes(r):.1f}",
             f"{ms[name] / ms['Optax, float32']:.2f}",
-            f"{train(r)[1]:.3f}",
+            *_held_out(r),
         ]
         for name, r in RECIPES.items()
     ]
-    header = ["Recipe", "Held, B/weight", "Peak, B/weight", "Time over float32's", "Held-out loss"]
+    header = [
+        "Recipe",
+        "Held, B/weight",
+        "Peak, B/weight",
+        "Time over float32's",
+        "Held-out loss",
+        "Each seed's gap to float32",
+    ]
     return (
         f"{pages.table(header, rows)}\n\n{pages.machine(*[flash_peer.NAME] * flash_peer.INSTALLED)}"
     )
