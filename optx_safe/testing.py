@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ import optax
 from optx_safe._base.differences import Row, tree_rows
 from optx_safe._base.dtypes import dtype_of, is_half, is_key, is_trainable, widened
 from optx_safe._base.errors import message
-from optx_safe._base.trees import Tree, flatten, path_names, trainable
+from optx_safe._base.trees import Tree, flatten, path_name, path_names, trainable
 from optx_safe._compose.inner import Inner
 from optx_safe._contract.expected_grads import abstract_grads
+from optx_safe._numerics import codes
+from optx_safe._stages import walk
 
 __all__ = ["check_transformation"]
 
@@ -28,6 +30,13 @@ _OUTLIER_SHARE = 1e-3
 
 class _PropertyError(AssertionError):
     pass
+
+
+class _Value(NamedTuple):
+    path: str
+    dtype: Any
+    data: np.ndarray[Any, Any]
+    code_step: float  # How far one code may be from the next, as a share. 0 if it was not coded.
 
 
 def check_transformation(
@@ -45,6 +54,8 @@ def check_transformation(
     | `vmap` | A batch of runs equals the runs one by one |
     | `donation` | Parameters and state can be donated, with the same results |
     | `zero gradients` | They leave no NaN in the updates or the state |
+
+    With `quantize_state`, two runs are compared up to the first step in which a code differs.
 
     Args:
         tx: Any Optax transformation.
@@ -99,7 +110,7 @@ class _Run:
             alone = self.run(self.jitted, other)
             _require("vmap", _unequal(first, jitted) or _unequal(second, alone))
         with _property("donation"):
-            _require("donation", _unequal(self.donated(), jitted[-1:], first_step=self.steps))
+            _require("donation", _unequal(self.donated(), jitted))
         with _property("zero gradients"):
             zeros = jax.tree.map(jnp.zeros_like, self.grads)
             _require("zero gradients", _nans(self.run(self.jitted, zeros), self.fresh_result()))
@@ -173,19 +184,21 @@ class _Run:
         return [[_pick(result, i) for result in results] for i in range(len(runs))]
 
     def donated(self) -> list[Tree]:
-        """The last result. The updates take the place of the donated parameters."""
+        """The updates take the place of the donated parameters."""
         step = jax.jit(self.step, donate_argnums=(0, 2), keep_unused=True)
         params = jax.tree.map(jnp.copy, self.params)
         result = {"state": self.tx.init(params)}
         _require("donation", _shared_buffers({"params": params, **result}))
+        results = []
         for grads in self.grads:
             result = step(result["state"], grads, params)
+            results.append(jax.tree.map(jnp.copy, result))
             params = jax.tree.map(jnp.copy, self.params)
         again = {"state": self.tx.init(self.params)}
         pairs = zip(path_names(again), flatten(again)[0], strict=True)
         gone = [path for path, leaf in pairs if isinstance(leaf, jax.Array) and leaf.is_deleted()]
         _require("donation", [(path, "`init` returns a donated array again") for path in gone])
-        return [result]
+        return results
 
 
 def _require(name: str, rows: Sequence[Row]) -> None:
@@ -217,26 +230,43 @@ def _types(tree: Tree) -> list[str]:
     return [f"{'weak ' * kind.weak_type}{kind.dtype}" if kind else "None" for kind in types]
 
 
-def _values(result: Tree) -> Iterator[tuple[str, Any, np.ndarray[Any, Any]]]:
-    for path, leaf in zip(path_names(result), flatten(result)[0], strict=True):
-        if leaf is not None:
-            data = jax.random.key_data(leaf) if is_key(dtype_of(leaf)) else leaf
-            yield path, dtype_of(data), np.asarray(data).astype(widened(dtype_of(data)))
+def _with_float_residuals(node: walk.Node) -> Any:
+    """An integer residual is a rounded value, where other integers are exact."""
+    if not (field := node.stage.residuals):
+        return node.state
+    floats = jax.tree.map(
+        lambda x: x if is_trainable(x.dtype) else x.astype(float), getattr(node.state, field)
+    )
+    return node.state._replace(**{field: floats})
 
 
-def _unequal(found: Sequence[Tree], expected: Sequence[Tree], first_step: int = 1) -> list[Row]:
+def _values(result: Tree) -> Iterator[_Value]:
+    result = walk.map_nodes(_with_float_residuals, result)
+    for path, leaf in jax.tree.leaves_with_path(result, is_leaf=codes.is_codes):
+        step = 0.0
+        if codes.is_codes(leaf):
+            leaf, step = codes.decode(leaf), codes.widest_step(leaf)
+        data = jax.random.key_data(leaf) if is_key(dtype_of(leaf)) else leaf
+        dtype = dtype_of(data)
+        yield _Value(path_name(path), dtype, np.asarray(data).astype(widened(dtype)), step)
+
+
+def _unequal(found: Sequence[Tree], expected: Sequence[Tree]) -> list[Row]:
     """The leaves that differ, in the first step in which any does."""
-    for step, (one, other) in enumerate(zip(found, expected, strict=True), first_step):
+    for step, (one, other) in enumerate(zip(found, expected, strict=True), 1):
         if rows := tree_rows(one, other, "expected"):
             return rows
-        coarsest = max((_tolerance(dtype) for _, dtype, _ in _values(other)), default=0.0)
-        for (path, dtype, a), (_, _, b) in zip(_values(one), _values(other), strict=True):
-            tolerance = coarsest if is_trainable(dtype) else 0.0
+        pairs, parted = list(zip(_values(one), _values(other), strict=True)), False
+        coarsest = max((_tolerance(value.dtype) for _, value in pairs), default=0.0)
+        for (path, dtype, a, code_step), (_, _, b, _) in pairs:
+            tolerance = coarsest + code_step if is_trainable(dtype) else 0.0
             scale = np.abs(b[np.isfinite(b)]).max(initial=0) if tolerance else 0
             wrong = ~np.isclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
             if wrong.sum() > _OUTLIER_SHARE * wrong.size:
                 rows.append((path, f"{a[wrong][0]!s}, expected {b[wrong][0]!s}, in step {step}"))
-        if rows:
+            # A last-place difference can flip a code, and the next steps then start far apart.
+            parted |= code_step > 0 and not np.array_equal(a, b, equal_nan=True)
+        if rows or parted:
             return rows
     return []
 
@@ -247,9 +277,9 @@ def _tolerance(dtype: Any) -> float:
 
 def _nans(results: Sequence[Tree], fresh: Tree) -> list[Row]:
     """A leaf that `init` fills with NaN uses it as a marker, and does not count."""
-    marked = {path for path, _, value in _values(fresh) if np.isnan(value).any()}
+    marked = {value.path for value in _values(fresh) if np.isnan(value.data).any()}
     for step, result in enumerate(results, 1):
-        paths = [path for path, _, value in _values(result) if np.isnan(value).any()]
+        paths = [value.path for value in _values(result) if np.isnan(value.data).any()]
         if rows := [(path, f"NaN in step {step}") for path in paths if path not in marked]:
             return rows
     return []

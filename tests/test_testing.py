@@ -93,6 +93,42 @@ def test_sound_optimizers_pass_on_large_leaves(tx, dtype):
     check_transformation(tx, {"w": jnp.linspace(-1, 1, 300_000).astype(dtype)})
 
 
+@pytest.mark.parametrize(
+    ("tx", "dtype"),
+    [
+        (ox.quantize_state(ox.sgd(0.3, 0.9), bits=16, min_size=1), "float32"),
+        (ox.mixed_precision(optax.adamw(0.1), residual_dtype="int16"), "bfloat16"),
+        (
+            ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), residual_dtype="int8"),
+            "bfloat16",
+        ),
+    ],
+)
+def test_a_flipped_code_or_count_is_no_failure(tx, dtype):
+    check_transformation(tx, {"w": jax.random.normal(jax.random.key(0), (64, 128), dtype)}, steps=8)
+
+
+@pytest.mark.parametrize(
+    ("new_state", "new_update", "failure"),
+    [
+        (
+            lambda g: g * (2 if is_traced(g) else 1),
+            lambda g: g,
+            "jit' fails\n  state/inner_state/w ",
+        ),
+        (lambda g: g, lambda g: g * (1.001 if is_traced(g) else 1), "jit' fails\n  updates/w "),
+        (lambda g: g / jnp.abs(g), lambda g: g, "gradients' fails\n  state/inner_state/w "),
+    ],
+)
+def test_faults_show_through_codes(new_state, new_update, failure):
+    tx = optax.GradientTransformation(
+        optax.tree.zeros_like,
+        lambda g, s, p=None: (jax.tree.map(new_update, g), jax.tree.map(new_state, g)),
+    )
+    with pytest.raises(AssertionError, match=failure):
+        check_transformation(ox.quantize_state(tx, min_size=1), PARAMS)
+
+
 class TestWithChexVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_a_variant_of_update(self):

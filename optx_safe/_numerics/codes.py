@@ -66,6 +66,11 @@ def dtype_and_bits(stored: Codes) -> tuple[Dtype, int]:
     return jnp.dtype(name), int(bits)
 
 
+def widest_step(stored: Codes) -> float:
+    """The most by which neighbouring codes differ, as a share of their value."""
+    return 2.0 ** -_MANTISSA[dtype_and_bits(stored)[1]][0]
+
+
 def header_shape(shape: Shape) -> Shape:
     """A row is the last axis, and those before it for as long as it is short."""
     kept = max(len(shape) - 1, 0)
