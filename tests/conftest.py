@@ -1,4 +1,5 @@
 import collections
+import importlib
 import itertools
 import os
 from pathlib import Path
@@ -35,6 +36,14 @@ def x64():
 
     with enable_x64():
         yield
+
+
+@pytest.fixture
+def nnx(request):
+    """NNX imports private parts of JAX, so the newest JAX may be ahead of it."""
+    if request.config.getoption("--sample"):
+        return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module("flax.nnx")
 
 
 @pytest.fixture(params=["eager", "jit"])

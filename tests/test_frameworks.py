@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import optx_safe as ox
@@ -37,21 +36,20 @@ def error(prediction):
     return jnp.mean((prediction.astype(jnp.float32) - Y) ** 2)
 
 
-class NnxModel(nnx.Module):
-    def __init__(self, dtype):
-        rngs = nnx.Rngs(0)
-        self.frozen = nnx.Linear(4, 16, param_dtype=dtype, rngs=rngs)
-        self.dropout = nnx.Dropout(0.01, rngs=rngs)
-        self.head = nnx.Linear(16, 1, use_bias=False, param_dtype=dtype, rngs=rngs)
-        self.calls = nnx.Variable(jnp.int32(0))
-
-    def __call__(self, x):
-        self.calls[...] += 1
-        return self.head(self.dropout(self.frozen(x)))
-
-
 @setups
-def test_nnx(tx, dtype):
+def test_nnx(nnx, tx, dtype):
+    class NnxModel(nnx.Module):
+        def __init__(self, dtype):
+            rngs = nnx.Rngs(0)
+            self.frozen = nnx.Linear(4, 16, param_dtype=dtype, rngs=rngs)
+            self.dropout = nnx.Dropout(0.01, rngs=rngs)
+            self.head = nnx.Linear(16, 1, use_bias=False, param_dtype=dtype, rngs=rngs)
+            self.calls = nnx.Variable(jnp.int32(0))
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            return self.head(self.dropout(self.frozen(x)))
+
     trained = nnx.All(nnx.Param, nnx.PathContains("head"))
     model = NnxModel(dtype)
     optimizer, frozen = nnx.Optimizer(model, tx, wrt=trained), model.frozen.kernel[...]
@@ -69,7 +67,7 @@ def test_nnx(tx, dtype):
     assert_same_bits(model.frozen.kernel[...], frozen)
 
 
-def test_a_rebuilt_nnx_optimizer_does_not_trace_again():
+def test_a_rebuilt_nnx_optimizer_does_not_trace_again(nnx):
     traces = []
 
     @nnx.jit

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optx_safe as ox
 from tests.helpers import assert_close, assert_same_bits, random_like, scan, train
@@ -164,7 +163,7 @@ def test_weights_that_were_cast_already_are_refused():
         ox.full_precision(TREE | {"a": 1.0}, MIXED.init(TREE))
 
 
-def test_an_nnx_optimizer():
+def test_an_nnx_optimizer(nnx):
     model = nnx.Linear(
         2,
         2,

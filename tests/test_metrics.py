@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optx_safe as ox
 from tests.helpers import scalars, train
@@ -118,7 +117,7 @@ def test_measurements_keep_their_names_and_lose_none():
     }
 
 
-def test_an_nnx_optimizer():
+def test_an_nnx_optimizer(nnx):
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, STACK, wrt=nnx.Param)
     for _ in range(2):

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -89,7 +88,7 @@ def test_equinox_with_a_key_for_each_example():
         assert_close(found, eqx.filter_value_and_grad(mean)(eqx.nn.Sequential(layers), batch))
 
 
-def test_nnx():
+def test_nnx(nnx):
     model = nnx.Linear(5, 2, rngs=nnx.Rngs(0))
     graph, params = nnx.split(model)
 
