@@ -21,6 +21,9 @@ finetune: $(VENV)/.has-finetune
 	@$(BIN)/python examples/finetune.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),--text '$(TEXT)') \
 		$(if $(STEPS),--steps '$(STEPS)') $(if $(OUT),--out '$(OUT)')
 
+# Flax 0.12.12 cannot import NNX on a later JAX.
+$(VENV)/.has-test: PINS ?= 'jax<0.12.2'
+
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 $(ARGS)
 
@@ -32,7 +35,7 @@ test-oldest:
 		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest ARGS="$(SUBSET)"
+	$(MAKE) test VENV=.venv-newest ARGS="$(SUBSET)" PINS=
 
 lint: $(VENV)/.has-lint $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/ruff check .
