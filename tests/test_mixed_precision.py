@@ -131,15 +131,20 @@ def test_decay_acts_on_the_true_weight():
 
 
 NARROW = [name for name in dir(jnp) if name.startswith(("float8_", "float4_"))]
+UNSIGNED = [name for name in NARROW if name.endswith("fnu")]
 
 
-@pytest.mark.parametrize("name", NARROW)
-def test_narrower_dtypes_train_or_are_refused(name):
+@pytest.mark.parametrize("name", UNSIGNED)
+def test_unsigned_dtypes_are_refused(name):
+    # Abstract, since some JAX versions name a dtype that they cannot yet allocate.
+    params = {"w": jax.ShapeDtypeStruct((2,), getattr(jnp, name))}
+    with pytest.raises(ox.DtypeError, match=rf"negative update\n +w +{name}"):
+        jax.eval_shape(ox.mixed_precision(ox.sgd(0.01)).init, params)
+
+
+@pytest.mark.parametrize("name", [name for name in NARROW if name not in UNSIGNED])
+def test_narrower_dtypes_train(name):
     tx, start = ox.mixed_precision(ox.sgd(0.01)), jnp.full(2, 2, name)
-    if name == "float8_e8m0fnu":
-        with pytest.raises(ox.DtypeError, match="neither a zero nor a negative"):
-            tx.init(start)
-        return
     assert wide(scan(tx, start, jnp.ones((100, 2), name))[0]).tolist() == [1, 1]
     tx = ox.mixed_precision(ox.sgd(0.01), rounding="stochastic")
     found = scan(tx, jnp.full(4000, 2, name), jnp.ones((100, 4000), name))[0]

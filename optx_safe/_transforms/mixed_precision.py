@@ -159,11 +159,11 @@ def _grad_dtypes(declared: Tree, params: Tree) -> list[Dtype]:
 
 def _refuse_unsigned(params: Tree) -> None:
     dtypes = map(dtype_of, flatten(params)[0])
-    pairs = [(d, FLOAT32 if is_half(d) and float(jnp.finfo(d).min) > 0 else d) for d in dtypes]
+    pairs = [(d, FLOAT32 if is_half(d) and float(jnp.finfo(d).min) >= 0 else d) for d in dtypes]
     if checks.refused(pairs, always=True):
         raise DtypeError(
             message(
-                f"{_WHO}: these parameters' dtype holds neither a zero nor a negative update",
+                f"{_WHO}: these parameters' dtype has no sign, so it cannot hold a negative update",
                 [(leaf.path, str(leaf.found)) for leaf in leaf_differences(params, pairs)],
                 "Cast them to bfloat16, or leave them out with optax.partition around this.",
             )
