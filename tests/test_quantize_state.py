@@ -126,6 +126,64 @@ def test_audit_shows_what_is_narrowed(inner, dtype, expected):
 
 
 @pytest.mark.parametrize(
+    "inner", [optax.lbfgs(), optax.lbfgs(1.0, linesearch=None)], ids=["line search", "fixed rate"]
+)
+def test_lbfgs_finds_the_minimum_of_a_quadratic(inner):
+    tx, minimum = ox.quantize_state(inner), MATRIX + random_like(MATRIX, 1, scale=0.1)
+    curvature = 10.0 ** jnp.linspace(-1, 1, 64)[None]
+
+    def loss(params):
+        return jnp.sum(curvature * (params - minimum) ** 2)
+
+    def step(_, carry):
+        value, grad = jax.value_and_grad(loss)(carry[0])
+        return make_step(tx)(*carry, grad, value=value, grad=grad, value_fn=loss)
+
+    found = jax.lax.fori_loop(0, 60, step, (MATRIX, tx.init(MATRIX)))[0]
+    np.testing.assert_allclose(found, minimum, atol=1e-3)
+
+
+def remembering(new_value):
+    return optax.GradientTransformation(jnp.zeros_like, lambda u, s, p: (u, new_value(u, s, p)))
+
+
+@pytest.mark.parametrize(
+    "new_value",
+    [
+        lambda u, s, p: p,
+        lambda u, s, p: 0.9 * s + 0.1 * p,
+        lambda u, s, p: optax.incremental_update(optax.apply_updates(p, u), s, 0.1),
+        lambda u, s, p: s + 0.1 * (p - 2 * u - s),
+        lambda u, s, p: (p + u.astype("bfloat16").astype("float32")).astype("float16") + s + u,
+    ],
+    ids=["copy", "average", "average after the step", "average ahead", "through a cast"],
+)
+def test_state_that_starts_at_zero_and_follows_the_weights_stays_wide(new_value):
+    inner, grads = remembering(new_value), random_like(jnp.zeros((3, 64, 64)), 1, scale=0.01)
+    found = scan(ox.quantize_state(inner), MATRIX, grads)[1].inner_state
+    assert_same_bits(found, scan(inner, MATRIX, grads)[1])
+
+
+def needing_a_keyword(updates, state, params, *, factor):
+    return factor * updates, state
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        optax.add_decayed_weights(1.0),
+        optax.scale_by_trust_ratio(),
+        optax.adaptive_grad_clip(0.1),
+        optax.GradientTransformationExtraArgs(optax.identity().init, needing_a_keyword),
+    ],
+    ids=["decay", "trust ratio", "adaptive clip", "unknown keyword"],
+)
+def test_moments_are_narrowed_whatever_the_gradient_went_through(before):
+    adam = ox.quantize_state(optax.chain(before, ADAM)).init(MATRIX).inner_state[1][0]
+    assert isinstance(adam.mu, ox.Codes) and isinstance(adam.nu, ox.Codes)
+
+
+@pytest.mark.parametrize(
     "shape", [(4099,), (1, 4097), (5000, 1), (2049, 3), (3, 3, 37, 13), (130, 33)]
 )
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from optx_safe._base.dtypes import FLOAT32, Record, dtype_of, shape_of, widened
 from optx_safe._base.trees import Tree, abstract_call, flatten, record_of, trainable, widen
 from optx_safe._compose import narrow_state
 from optx_safe._compose.inner import Inner
-from optx_safe._compose.provenance import depends_on_values
+from optx_safe._compose.provenance import holding_weights
 from optx_safe._contract import checks
 from optx_safe._contract.expected_grads import check_wrapped_step, declaring
 from optx_safe._contract.step import LeafStep, check_scalars, check_state_type
@@ -55,7 +55,7 @@ def quantize_state(
 
     It narrows each real array of state that has its parameter's shape, such as Adam's moments.
     These stay as they are: small leaves, counters, factored statistics, the sums of a window,
-    residuals, complex and float64 leaves, and state that `init` fills from the weights.
+    residuals, complex and float64 leaves, and state that holds weights.
     `audit` shows which is which.
 
     Args:
@@ -145,7 +145,7 @@ def _narrowable(inner: Inner, params: Tree, state: Tree, min_size: int) -> set[i
         if stage.exact:
             chosen -= set(jax.tree.leaves([getattr(own, field) for field in stage.per_param]))
     # An error in a copy of the weights is an error in the weights, however small their steps are.
-    return chosen - depends_on_values(inner.tx.init, params) if chosen else chosen
+    return chosen - holding_weights(inner.tx, params, state) if chosen else chosen
 
 
 def _check_codes(state: Tree, bits: int) -> None:
