@@ -64,7 +64,7 @@ def adadelta() -> str:
         runners = {
             name: step_runner(one, shapes) for name, one in zip("abc", (tx, tx, peer), strict=True)
         }
-        with mock.patch("optx_safe._numerics.turns._WORTH_WAITING", math.inf):
+        with mock.patch("optx_safe._numerics.leaf_order._WORTH_WAITING", math.inf):
             runners["b"]()  # The first call traces it.
         ours, at_once, theirs = interleaved(runners).values()
         rows.append([tree, f"{ours:.3g}", f"{theirs / ours:.2f}x", f"{theirs / at_once:.2f}x"])

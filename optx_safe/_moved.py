@@ -19,6 +19,7 @@ _PUBLIC = (
     "_skip_nonfinite",
 )
 _MOVED = dict.fromkeys(_PUBLIC, "optx_safe") | {
+    "_transforms.accumulator": "optx_safe",
     "_by_value": "optx_safe._base.by_value",
     "_step": "optx_safe._contract.step",
 }

@@ -6,13 +6,13 @@ from optx_safe._base.dtypes import as_array, dtype_of
 from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Tree, flatten, map_leaves
 from optx_safe._contract import checks, sparse
-from optx_safe._contract.checks import Subject
+from optx_safe._contract.checks import ErrorWording
 from optx_safe._contract.step import is_absent
 from optx_safe._numerics import rows
 
 Params = TypeVar("Params")
 _WHO = "apply_updates"
-_UPDATES = Subject(
+_UPDATES = ErrorWording(
     "`updates`",
     "updates",
     "the parameters",

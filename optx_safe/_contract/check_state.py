@@ -7,7 +7,7 @@ from optx_safe._base.dtypes import from_record
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Tree, abstract_call, path_name
 from optx_safe._contract import checks
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
 from optx_safe._stages import ownership, walk
 
 _WHO = "check_state"
@@ -45,8 +45,8 @@ def check_state(tx: optax.GradientTransformation, state: optax.OptState, params:
 
 def _check_recorded_dtypes(state: Tree, expected: Tree, params: Tree) -> None:
     """Another record is another structure, but the user needs to hear about the dtypes."""
-    nodes = zip(walk.nodes(state), ownership.covers(expected, params), strict=False)
-    for (_, saved), ((_, wanted), cover) in nodes:
+    nodes = zip(walk.nodes(state), ownership.params_seen(expected, params), strict=False)
+    for (_, saved), ((_, wanted), seen) in nodes:
         if saved.name != wanted.name:
             return
         for what, old, new in (
@@ -59,8 +59,8 @@ def _check_recorded_dtypes(state: Tree, expected: Tree, params: Tree) -> None:
                 )
                 rows = path_rows(state, expected)
                 raise StructureError(message(headline, rows, _RESTORED.remedy))
-            if len(cover) == len(new) and checks.refused(zip(new, old, strict=True), always=True):
-                leaves = map(Difference, map(path_name, cover), new, old)
+            if len(seen) == len(new) and checks.refused(zip(new, old, strict=True), always=True):
+                leaves = map(Difference, map(path_name, seen), new, old)
                 rows = [leaf.row("was") for leaf in leaves if leaf.found != leaf.expected]
                 headline = f"{_WHO}: `state` was made for {what} of other dtypes"
                 raise DtypeError(message(headline, rows, _RESTORED.remedy))

@@ -18,7 +18,7 @@ from optx_safe._base.trees import Tree, flatten
 Pairs = Sequence[tuple[Any, Any]]
 
 
-class Subject(NamedTuple):
+class ErrorWording(NamedTuple):
     """The words for one comparison."""
 
     argument: str  # "`grads`"
@@ -45,39 +45,39 @@ def refused(pairs: Iterable[tuple[Any, Any]], always: bool = False) -> bool:
     return False
 
 
-def require_structure(who: str, subject: Subject, found: Tree, expected: Tree) -> None:
-    if refused([(flatten(found)[1], flatten(expected)[1])], subject.always):
-        headline = f"{who}: {subject.argument} differs in structure from {subject.reference}"
-        raise StructureError(message(headline, structure_rows(found, expected), subject.remedy))
+def require_structure(who: str, wording: ErrorWording, found: Tree, expected: Tree) -> None:
+    if refused([(flatten(found)[1], flatten(expected)[1])], wording.always):
+        headline = f"{who}: {wording.argument} differs in structure from {wording.reference}"
+        raise StructureError(message(headline, structure_rows(found, expected), wording.remedy))
 
 
-def require_dtypes(who: str, subject: Subject, tree: Tree, pairs: Pairs) -> None:
-    if refused(pairs, subject.always):
+def require_dtypes(who: str, wording: ErrorWording, tree: Tree, pairs: Pairs) -> None:
+    if refused(pairs, wording.always):
         wrong = leaf_differences(tree, pairs)
-        remedy = subject.dtype_remedy(wrong) if subject.dtype_remedy else subject.remedy
-        raise _leaf_error(DtypeError, who, subject, "dtype", wrong, len(pairs), remedy)
+        remedy = wording.dtype_remedy(wrong) if wording.dtype_remedy else wording.remedy
+        raise _leaf_error(DtypeError, who, wording, "dtype", wrong, len(pairs), remedy)
 
 
-def require_shapes(who: str, subject: Subject, tree: Tree, pairs: Pairs) -> None:
-    if refused(pairs, subject.always):
+def require_shapes(who: str, wording: ErrorWording, tree: Tree, pairs: Pairs) -> None:
+    if refused(pairs, wording.always):
         wrong = leaf_differences(tree, pairs)
-        remedy = subject.shape_remedy or subject.remedy
-        raise _leaf_error(ShapeError, who, subject, "shape", wrong, len(pairs), remedy)
+        remedy = wording.shape_remedy or wording.remedy
+        raise _leaf_error(ShapeError, who, wording, "shape", wrong, len(pairs), remedy)
 
 
-def require_alike(who: str, subject: Subject, found: Tree, expected: Tree) -> None:
+def require_alike(who: str, wording: ErrorWording, found: Tree, expected: Tree) -> None:
     """Refuses a difference in structure, dtype or shape."""
-    require_structure(who, subject, found, expected)
+    require_structure(who, wording, found, expected)
     # The lengths differ only with the checks disabled.
     leaves = list(zip(flatten(found)[0], flatten(expected)[0], strict=False))
-    require_dtypes(who, subject, found, [(dtype_of(a), dtype_of(b)) for a, b in leaves])
-    require_shapes(who, subject, found, [(shape_of(a), shape_of(b)) for a, b in leaves])
+    require_dtypes(who, wording, found, [(dtype_of(a), dtype_of(b)) for a, b in leaves])
+    require_shapes(who, wording, found, [(shape_of(a), shape_of(b)) for a, b in leaves])
 
 
 def _leaf_error(
     error: type[MismatchError],
     who: str,
-    subject: Subject,
+    wording: ErrorWording,
     aspect: str,
     wrong: Sequence[Difference],
     total: int,
@@ -85,7 +85,7 @@ def _leaf_error(
 ) -> MismatchError:
     verb = "differs" if len(wrong) == 1 else "differ"
     headline = (
-        f"{who}: {len(wrong)} of {total} {subject.items} {verb} in {aspect} "
-        f"from {subject.reference}"
+        f"{who}: {len(wrong)} of {total} {wording.items} {verb} in {aspect} "
+        f"from {wording.reference}"
     )
-    return error(message(headline, [leaf.row(subject.label) for leaf in wrong], remedy))
+    return error(message(headline, [leaf.row(wording.label) for leaf in wrong], remedy))

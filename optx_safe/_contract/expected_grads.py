@@ -13,7 +13,7 @@ from optx_safe._contract.step import Step, check_step
 from optx_safe._stages import ownership, walk
 
 
-def declaring(state: Tree) -> list[walk.Node]:
+def rounding_stages(state: Tree) -> list[walk.Node]:
     """The stages that take gradients in dtypes of their choice, and widen them themselves."""
     return walk.first(state, lambda stage: stage.grad_dtypes is not None)
 
@@ -23,16 +23,16 @@ def _grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[D
     dtypes = {path: dtype_of(leaf) for path, leaf in by_path(params).items()}
     given = by_path(grads)
     declared: dict[Path, Dtype] = {}
-    for node, cover in ownership.covers(state, params):
+    for node, seen in ownership.params_seen(state, params):
         if node.stage.grad_dtypes is None:
             continue
         own, theirs = from_record(node.stage.grad_dtypes), from_record(node.stage.dtypes)
-        if cover.certain and len(cover) == len(own):
-            declared = dict(zip(cover, own, strict=True)) | declared
+        if seen.certain and len(seen) == len(own):
+            declared = dict(zip(seen, own, strict=True)) | declared
             continue
         # The state does not show which leaves are this stage's, and it will check them itself.
         options = set(zip(theirs, own, strict=True))
-        for path in cover:
+        for path in seen:
             for dtype, option in options:
                 if dtype == dtypes[path] and (grads is None or option == dtype_of(given[path])):
                     declared.setdefault(path, option)
@@ -45,7 +45,7 @@ def check_wrapped_step(
     """`check_step` for a wrapper that hands gradients on as they are."""
     dtypes, (given, treedef) = from_record(state.dtypes), flatten(grads)
     expected = None
-    if declaring(state) and len(given) == len(dtypes):
+    if rounding_stages(state) and len(given) == len(dtypes):
         like = [jax.ShapeDtypeStruct((), d) if is_trainable(d) else None for d in dtypes]
         found = _grad_dtypes(state, treedef.unflatten(like), grads)
         expected = [

@@ -18,7 +18,7 @@ LEFT_OUT = "_optx_safe_left_out"
 # A list, in an abstract call. Each window that it reaches appends its replica axes, and returns.
 ROLL_CALL = "_optx_safe_roll_call"
 # A function that each stage calls with its description and the updates it returns.
-TAP = "_optx_safe_tap"
+UPDATE_LISTENER = "_optx_safe_update_listener"
 
 Keywords = Mapping[str, Any]
 

@@ -9,9 +9,9 @@ from optx_safe._base.errors import StructureError, message
 from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Tree, path_name
 from optx_safe._contract import checks
-from optx_safe._contract.checks import Subject
+from optx_safe._contract.checks import ErrorWording
 
-_INDICES = Subject(
+_INDICES = ErrorWording(
     "`Rows`",
     "leaves",
     "what `Rows` needs",

@@ -23,9 +23,9 @@ from optx_safe._base.dtypes import (
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
 from optx_safe._contract import checks, keywords, sparse
-from optx_safe._contract.checks import Subject
+from optx_safe._contract.checks import ErrorWording
 from optx_safe._contract.keywords import Keywords
-from optx_safe._contract.subjects import DECLARED_GRADS, GRADS, PARAMS, STATE
+from optx_safe._contract.wordings import DECLARED_GRADS, GRADS, PARAMS, STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
 from optx_safe._stages.stage import Stage
@@ -128,8 +128,8 @@ class Step:
         """The tree to return."""
         pairs = zip(self.leaves, values, strict=True)
         updates = self.tree([leaf.update(value) for leaf, value in pairs])
-        if tap := self.keywords.get(keywords.TAP):
-            tap(self.stage, updates)
+        if listener := self.keywords.get(keywords.UPDATE_LISTENER):
+            listener(self.stage, updates)
         return updates
 
     def state_leaves(
@@ -194,7 +194,7 @@ def check_step(
     like: Tree | None = None,
     leading: int = 0,
     grad_dtypes: Sequence[Dtype] | None = None,
-    subject: Subject = GRADS,
+    wording: ErrorWording = GRADS,
 ) -> Step:
     """Checks gradients against parameters.
 
@@ -206,11 +206,11 @@ def check_step(
     given, treedef = flatten(grads)
     references = [None] * len(given)
     if reference is not None:
-        checks.require_structure(who, subject, grads, reference)
+        checks.require_structure(who, wording, grads, reference)
         references = treedef.flatten_up_to(reference)
     if params is not None:
         check_params(who, params, dtypes)
-    _check_leaf_count(who, subject, len(given), len(dtypes))
+    _check_leaf_count(who, wording, len(given), len(dtypes))
 
     leaves = []
     for grad, other, dtype, grad_dtype in zip(
@@ -221,7 +221,7 @@ def check_step(
             shape = shape_of(other)[leading:]
         param = as_array(other) if params is not None and is_trainable(dtype) else None
         leaves.append(LeafStep(dtype, grad_dtype, shape, None, param, grad))
-    _check_gradients(who, subject, grads, leaves)
+    _check_gradients(who, wording, grads, leaves)
 
     extra_args = dict(extra_args)
     left_out = extra_args.pop(keywords.LEFT_OUT, None)
@@ -233,7 +233,9 @@ def check_step(
     return Step(who, state.stage(), treedef, leaves, params is not None, extra_args)
 
 
-def _check_gradients(who: str, subject: Subject, grads: Tree, leaves: Sequence[LeafStep]) -> None:
+def _check_gradients(
+    who: str, wording: ErrorWording, grads: Tree, leaves: Sequence[LeafStep]
+) -> None:
     frozen, dtypes, shapes = [], [], []
     for leaf in leaves:
         trained, absent = is_trainable(leaf.dtype), is_absent(leaf.given)
@@ -244,14 +246,14 @@ def _check_gradients(who: str, subject: Subject, grads: Tree, leaves: Sequence[L
     if checks.refused(frozen):
         raise _frozen_error(who, grads, leaves)
     declared = any(leaf.grad_dtype != leaf.dtype for leaf in leaves)
-    checks.require_dtypes(who, DECLARED_GRADS if declared else subject, grads, dtypes)
-    checks.require_shapes(who, subject, grads, shapes)
+    checks.require_dtypes(who, DECLARED_GRADS if declared else wording, grads, dtypes)
+    checks.require_shapes(who, wording, grads, shapes)
 
 
-def _check_leaf_count(who: str, subject: Subject, found: int, expected: int) -> None:
+def _check_leaf_count(who: str, wording: ErrorWording, found: int, expected: int) -> None:
     if checks.refused([(found, expected)]):
         raise StructureError(
-            f"{who}: {subject.argument} has {found} leaves, but `init` saw {expected}.\n"
+            f"{who}: {wording.argument} has {found} leaves, but `init` saw {expected}.\n"
             "Give `init` and `update` trees of the same structure."
         )
 

@@ -24,14 +24,14 @@ from optx_safe._base.trees import (
     path_names,
     trainable,
 )
-from optx_safe._compose.inner import Inner
 from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import abstract_grads, differentiated
 from optx_safe._contract.step import is_absent
+from optx_safe._diagnostics import dry_run, measure
 from optx_safe._diagnostics import findings as wording
-from optx_safe._diagnostics import measure, rehearsal
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
+from optx_safe._inner.inner import Inner
 from optx_safe._stages import ownership, walk
 
 
@@ -85,9 +85,7 @@ def audit(
     owned = inner.owned_leaves(weights, state)
     leaves = _describe_leaves(differentiated(params), given, differentiated(updates), owned)
     kept = _keeps_small_updates(state, weights)
-    seen = (
-        rehearsal.Seen() if updates is None else rehearsal.run(runnable, state, visible, extra_args)
-    )
+    seen = dry_run.Seen() if updates is None else dry_run.run(runnable, state, visible, extra_args)
     findings += wording.about("half-precision-state", _half_precision_averages(state, owned))
     lossy = [
         (leaf.path, leaf.dtype)
@@ -178,8 +176,8 @@ def _describe_leaves(
 
 def _keeps_small_updates(state: Tree, params: Tree) -> list[bool]:
     """For each parameter, whether some stage compensates it or rounds it at random."""
-    covers = ownership.covers(state, params)
-    kept = {path for node, cover in covers if node.stage.keeps_small_updates for path in cover}
+    stages = ownership.params_seen(state, params)
+    kept = {path for node, seen in stages if node.stage.keeps_small_updates for path in seen}
     return [path in kept and is_half(dtype_of(leaf)) for path, leaf in by_path(params).items()]
 
 

@@ -122,7 +122,7 @@ def encode(
     values: jax.Array, header: jax.Array, seeds: jax.Array, waiting: jax.Array | None, *, bits: int
 ) -> Codes:
     """`values` as codes. Rounding is dithered, so it has no bias."""
-    seeds = seeds if waiting is None else seeds + waiting.astype(seeds.dtype)  # See `Turns`.
+    seeds = seeds if waiting is None else seeds + waiting.astype(seeds.dtype)  # See `LeafOrder`.
     floats = _as_bits(values)
     row, magnitude = _unpacked(header, bits), floats & _MAGNITUDE
     dither = (noise.dither(seeds, values.shape) >> 9).view(INT32) >> (23 - row.shift)

@@ -13,6 +13,7 @@ from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, Dtype
 from optx_safe._numerics import devices, noise
+from optx_safe._numerics.leaf_order import never
 from optx_safe._numerics.rounding import (
     as_float32,
     in_last_places,
@@ -23,7 +24,6 @@ from optx_safe._numerics.rounding import (
     rounded,
     spacing,
 )
-from optx_safe._numerics.turns import never
 
 # A float16 residual is stored times this, or it would be subnormal for any weight below 0.25.
 _FLOAT16_SCALE = 2.0**10

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from optx_safe._base.dtypes import is_traced, is_trainable, widened
@@ -34,6 +35,10 @@ def leaf_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lax.complex, *parts)
 
     return kernel
+
+
+def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
+    return jnp.where(condition, optax.safe_increment(count), count)
 
 
 def idle_update(like: Any) -> jax.Array:

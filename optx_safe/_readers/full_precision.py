@@ -18,7 +18,7 @@ from optx_safe._base.dtypes import (
 from optx_safe._base.errors import StructureError, message
 from optx_safe._base.trees import Path, Tree, by_path, path_name
 from optx_safe._contract import checks
-from optx_safe._contract.subjects import PARAMS
+from optx_safe._contract.wordings import PARAMS
 from optx_safe._numerics import compensation
 from optx_safe._stages import ownership, walk
 
@@ -127,24 +127,24 @@ def _residuals(who: str, state: Tree, params: Tree) -> dict[Path, Any]:
 def _dtypes_at_init(who: str, state: Tree, params: Tree, every: bool = False) -> dict[Path, Dtype]:
     """As the outermost stage that saw each leaf has recorded them: inner ones may see float32."""
     dtypes: dict[Path, Dtype] = {}
-    unplaced: dict[ownership.Cover, list[Dtype]] = {}
+    unplaced: dict[ownership.SeenParams, list[Dtype]] = {}
     recording = walk.first(state, lambda stage: stage.dtypes is not None)
-    for node, cover in ownership.covers(state, params):
+    for node, seen in ownership.params_seen(state, params):
         recorded = from_record(node.stage.dtypes)
         if not recorded or not any(node.state is one.state for one in recording):
             continue
-        if len(cover) == len(recorded):
-            dtypes = dict(zip(cover, recorded, strict=True)) | dtypes
-        elif cover.certain or len(cover) < len(recorded):
-            headline = f"{who}: there are {len(cover)} leaves, but `init` saw {len(recorded)}"
+        if len(seen) == len(recorded):
+            dtypes = dict(zip(seen, recorded, strict=True)) | dtypes
+        elif seen.certain or len(seen) < len(recorded):
+            headline = f"{who}: there are {len(seen)} leaves, but `init` saw {len(recorded)}"
             raise StructureError(message(headline, [], _WEIGHTS.remedy))
         else:
-            unplaced.setdefault(cover, []).extend(recorded)
-    for cover, recorded in unplaced.items() if every else ():
-        if len(recorded) != len(cover) or len(set(recorded)) > 1:
+            unplaced.setdefault(seen, []).extend(recorded)
+    for seen, recorded in unplaced.items() if every else ():
+        if len(recorded) != len(seen) or len(set(recorded)) > 1:
             raise ValueError(
                 f"{who}: the state does not show which leaves belong to which group, since these "
                 "keep nothing for each leaf.\nWrap the partition: guard(optax.partition(...))."
             )
-        dtypes = dict.fromkeys(cover, recorded[0]) | dtypes
+        dtypes = dict.fromkeys(seen, recorded[0]) | dtypes
     return dtypes

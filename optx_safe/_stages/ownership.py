@@ -77,34 +77,36 @@ def _mirrored(part: Any, paths: dict[Path, Any]) -> list[Path] | None:
     return shown if whole else None
 
 
-class Cover(tuple[Path, ...]):
+class SeenParams(tuple[Path, ...]):
     """The paths of the parameters that a node sees, or may see if it is not `certain`."""
 
     certain = True
 
 
-def covers(state: Tree, params: Tree) -> list[tuple[Node, Cover]]:
+def params_seen(state: Tree, params: Tree) -> list[tuple[Node, SeenParams]]:
     """Every node, outer before inner, with the parameters that reach it."""
     leaves = by_path(params)
 
-    def visit(state: Tree, cover: Cover) -> list[tuple[Node, Cover]]:
+    def visit(state: Tree, seen: SeenParams) -> list[tuple[Node, SeenParams]]:
         found, level = [], walk.outermost(state)
-        shares = iter(_share_out([node for node in level if node.is_group], cover, leaves))
+        shares = iter(_share_out([node for node in level if node.is_group], seen, leaves))
         for node in level:
-            own = next(shares) if node.is_group else cover
+            own = next(shares) if node.is_group else seen
             found += [(node, own), *visit(node.inner, own)]
         return found
 
-    return visit(state, Cover(leaves))
+    return visit(state, SeenParams(leaves))
 
 
-def _share_out(groups: Sequence[Node], cover: Cover, leaves: dict[Path, Any]) -> list[Cover]:
+def _share_out(
+    groups: Sequence[Node], seen: SeenParams, leaves: dict[Path, Any]
+) -> list[SeenParams]:
     """A group shows its leaves in any per-parameter state. The rest go by elimination."""
     shown = [_shown_by(group.inner, leaves) for group in groups]
     taken = {path for paths in shown if paths for path in paths}
-    left = [path for path in cover if path not in taken]
+    left = [path for path in seen if path not in taken]
     return [
-        _eliminate(group, left, cover, leaves) if paths is None else Cover(paths)
+        _eliminate(group, left, seen, leaves) if paths is None else SeenParams(paths)
         for group, paths in zip(groups, shown, strict=True)
     ]
 
@@ -124,19 +126,21 @@ def _shown_by(state: Tree, leaves: dict[Path, Any]) -> list[Path] | None:
     return next((paths for part in parts if (paths := _mirrored(part, leaves)) is not None), None)
 
 
-def _eliminate(group: Node, left: list[Path], whole: Cover, leaves: dict[Path, Any]) -> Cover:
+def _eliminate(
+    group: Node, left: list[Path], whole: SeenParams, leaves: dict[Path, Any]
+) -> SeenParams:
     recorded = [
         node.stage.dtypes for node in walk.outermost(group.inner) if node.stage.dtypes is not None
     ]
     dtypes: Sequence[Dtype] | None = from_record(recorded[0]) if recorded else None
     if dtypes is None:
-        candidates = Cover(left)
+        candidates = SeenParams(left)
     elif len(left) < len(dtypes):  # Masks in a chain may overlap.
-        candidates = Cover(whole)
+        candidates = SeenParams(whole)
     else:
         alike = [
             p for p in left if dtype_of(leaves[p]) in dtypes or not is_numeric(dtype_of(leaves[p]))
         ]
-        candidates = Cover(alike if len(alike) >= len(dtypes) else left)
+        candidates = SeenParams(alike if len(alike) >= len(dtypes) else left)
     candidates.certain = dtypes is not None and len(candidates) == len(dtypes)
     return candidates

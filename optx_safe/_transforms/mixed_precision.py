@@ -24,12 +24,12 @@ from optx_safe._base.dtypes import (
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of, spread_prefix, trainable, widen
-from optx_safe._compose.inner import Inner
 from optx_safe._contract import checks
 from optx_safe._contract.step import LeafStep, Step, check_state_type, check_step
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import compensation, devices, noise, stochastic
-from optx_safe._numerics.turns import Turns
+from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._states import MixedPrecisionState
 
 _WHO = "mixed_precision"
@@ -188,13 +188,13 @@ def _with_true_weight(leaf: LeafStep, residual: jax.Array | None) -> LeafStep:
 def _compensated(
     step: Step, steps: Leaves, residuals: Leaves, seeds: Leaves
 ) -> tuple[Leaves, Leaves]:
-    steps, residuals, turns = list(steps), list(residuals), Turns()
+    steps, residuals, order = list(steps), list(residuals), LeafOrder()
     for i, leaf in enumerate(step.leaves):
         if leaf.grad is not None and is_half(leaf.dtype):
             steps[i], residuals[i] = compensation.compensated(
-                steps[i], leaf.param, residuals[i], seeds[i], turns.wait(leaf.param)
+                steps[i], leaf.param, residuals[i], seeds[i], order.wait(leaf.param)
             )
-            turns.done(residuals[i])
+            order.done(residuals[i])
     return steps, residuals
 
 

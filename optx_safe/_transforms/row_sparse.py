@@ -12,10 +12,10 @@ from optx_safe._base.dtypes import Record, cast, shape_of
 from optx_safe._base.errors import ShapeError, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
-from optx_safe._compose.inner import Inner
 from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import LeafStep, Step, check_state_type
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices, rows
 from optx_safe._stages import walk
 from optx_safe._stages.stage import Stage

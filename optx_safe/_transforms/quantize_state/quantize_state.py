@@ -12,17 +12,17 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value, public_path
 from optx_safe._base.dtypes import FLOAT32, Record, dtype_of, shape_of, widened
 from optx_safe._base.trees import Tree, abstract_call, flatten, record_of, trainable, widen
-from optx_safe._compose import narrow_state
-from optx_safe._compose.inner import Inner
-from optx_safe._compose.provenance import holding_weights
 from optx_safe._contract import checks
-from optx_safe._contract.expected_grads import check_wrapped_step, declaring
+from optx_safe._contract.expected_grads import check_wrapped_step, rounding_stages
 from optx_safe._contract.step import LeafStep, check_scalars, check_state_type
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import codes, devices, noise
 from optx_safe._numerics.codes import Codes, is_codes
 from optx_safe._stages import walk
 from optx_safe._stages.stage import Stage
+from optx_safe._transforms.quantize_state import coded_step
+from optx_safe._transforms.quantize_state.weight_copies import holding_weights
 
 _WHO = "quantize_state"
 _UINT32 = jnp.dtype("uint32")
@@ -83,7 +83,7 @@ def quantize_state(
     def init(params: Tree) -> QuantizedState:
         weights = trainable(params)
         # A stage that rounds for half-precision weights has to see them as they are.
-        if not declaring(abstract_call(wrapped.tx.init, weights)):
+        if not rounding_stages(abstract_call(wrapped.tx.init, weights)):
             weights = widen(weights)
         state = QuantizedState(
             dither_seed=noise.key_data(key)[0],
@@ -113,10 +113,12 @@ def quantize_state(
         state = check_scalars(_WHO, state, dither_seed=_UINT32, dither_step=_UINT32)
         step = check_wrapped_step(_WHO, updates, state, params, extra_args)
         _check_codes(state.inner_state, width)
-        wide = step if declaring(state) else step.with_leaves(map(LeafStep.widened, step.leaves))
+        wide = (
+            step if rounding_stages(state) else step.with_leaves(map(LeafStep.widened, step.leaves))
+        )
         state = state._replace(dither_step=state.dither_step + 1)
         seeds = functools.partial(_seeds, state)
-        steps, new = narrow_state.update(wrapped, wide, state.inner_state, seeds, width)
+        steps, new = coded_step.update(wrapped, wide, state.inner_state, seeds, width)
         return step.updates(steps), state._replace(inner_state=new)
 
     return Transformation(init, update)

@@ -14,14 +14,14 @@ from optx_safe._base.differences import leaf_differences
 from optx_safe._base.dtypes import FLOAT32, INT32, dtype_of, is_half, widened
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.trees import Tree, flatten
-from optx_safe._compose.inner import Inner, refuse_rounding_inside
-from optx_safe._compose.nonfinite import initial_fields, step_if_finite
-from optx_safe._compose.window import count_if
 from optx_safe._contract import checks
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import check_scalars, check_state_type
+from optx_safe._inner.inner import Inner, refuse_rounding_inside
 from optx_safe._numerics import devices
+from optx_safe._numerics.kernels import count_if
 from optx_safe._states import LossScalingState
+from optx_safe._transforms.skipping.nonfinite import initial_fields, step_if_finite
 
 _WHO = "loss_scaling"
 # Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.

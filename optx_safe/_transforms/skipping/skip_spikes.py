@@ -11,15 +11,15 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value, public_path
 from optx_safe._base.dtypes import BOOL, FLOAT32, INT32, Record
 from optx_safe._base.trees import Tree, record_of
-from optx_safe._compose.inner import Inner
-from optx_safe._compose.skipping import Gate
-from optx_safe._compose.window import count_if
 from optx_safe._contract import checks
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import check_scalars, check_state_type
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices, norms
+from optx_safe._numerics.kernels import count_if
 from optx_safe._stages.stage import Stage
+from optx_safe._transforms.skipping.gate import Gate
 
 _WHO = "skip_spikes"
 _LEAST_SPREAD = 1e-3  # Of the mean, so that rounding is no spike in a constant norm.

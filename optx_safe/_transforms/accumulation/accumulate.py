@@ -13,14 +13,15 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import BOOL, INT32, from_record, scalar_dtype, storage_dtype
 from optx_safe._base.trees import Tree, record_of
-from optx_safe._compose.closing import MicroStep
-from optx_safe._compose.inner import Inner, refuse_rounding_inside
-from optx_safe._compose.window import REDUCTIONS, Reduction, Window, count_if, entry
 from optx_safe._contract import keywords
 from optx_safe._contract.step import check_scalars, check_state_type, check_step
+from optx_safe._inner.inner import Inner, refuse_rounding_inside
 from optx_safe._numerics import devices
+from optx_safe._numerics.kernels import count_if
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._states import AccumulateState
+from optx_safe._transforms.accumulation.micro_step import MicroStep
+from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, Window, entry
 
 _WHO = "accumulate"
 

@@ -7,12 +7,12 @@ import optax
 
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.trees import Tree
-from optx_safe._compose.inner import Inner
-from optx_safe._compose.nonfinite import initial_fields, step_if_finite
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import check_state_type
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
 from optx_safe._states import SkipNonfiniteState
+from optx_safe._transforms.skipping.nonfinite import initial_fields, step_if_finite
 
 _WHO = "skip_nonfinite"
 

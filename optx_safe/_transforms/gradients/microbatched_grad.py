@@ -19,10 +19,9 @@ from optx_safe._base.dtypes import (
 )
 from optx_safe._base.errors import ShapeError, message
 from optx_safe._base.trees import Leaves, Path, Tree, path_name
-from optx_safe._compose import partial_grads
-from optx_safe._compose.window import Window, divisor
 from optx_safe._contract import checks
 from optx_safe._numerics import devices
+from optx_safe._transforms.gradients import partial_grads
 
 _WHO = "microbatched_grad"
 
@@ -85,7 +84,7 @@ def microbatched_grad(
         parts = _split(batch, count)
         plan = partial_grads.plan(loss_of, _checked_weight(weight), trained, _part(parts, 0))
         weights = lax.map(lambda i: plan.weight(_part(parts, i)), jnp.arange(count))
-        shares = weights / divisor("mean", weights.sum())
+        shares = weights / jnp.where(weights.sum() == 0, 1, weights.sum())
 
         def add(sums: Leaves, entry: tuple[jax.Array, jax.Array]) -> tuple[Leaves, Tree]:
             i, share = entry
@@ -110,7 +109,10 @@ def microbatched_grad(
 
 
 def _added(sums: Leaves, grads: Leaves, share: jax.Array) -> Leaves:
-    return Window(sums, jnp.zeros_like(share)).add(grads, share).sums
+    pairs = zip(sums, grads, strict=True)
+    return [
+        total + jnp.where(share == 0, 0, share * grad.astype(total.dtype)) for total, grad in pairs
+    ]
 
 
 def _is_setting(path: Path, leaf: Any) -> bool:

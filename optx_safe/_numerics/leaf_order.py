@@ -14,7 +14,7 @@ from optx_safe._numerics.devices import mesh_of
 _WORTH_WAITING = 2**16  # Weights in a leaf.
 
 
-class Turns:
+class LeafOrder:
     """Its flags are all false, but XLA cannot know that until what they wait for is done."""
 
     def __init__(self) -> None:

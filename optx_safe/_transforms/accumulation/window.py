@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import INT32, Dtype
@@ -66,10 +65,6 @@ class Window(NamedTuple):
     def reduced(self, reduction: Reduction) -> Leaves:
         by = divisor(reduction, self.weight)
         return [None if total is None else _divide_leaf(by, total) for total in self.sums]
-
-
-def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
-    return jnp.where(condition, optax.safe_increment(count), count)
 
 
 def divisor(reduction: Reduction, weight: jax.Array) -> jax.Array:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import cast, scalar_dtype
 from optx_safe._base.trees import Leaves, Path, Tree, by_path, key_paths
-from optx_safe._compose.inner import Inner
 from optx_safe._contract import keywords
 from optx_safe._contract.step import LeafStep, Step
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 from optx_safe._numerics.kernels import idle_unless, run_if

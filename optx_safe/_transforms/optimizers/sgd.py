@@ -13,13 +13,13 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import INT32, cast, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
-from optx_safe._compose.weight_decay import decayed_weights, rate_unless_undecayed
 from optx_safe._contract import checks
 from optx_safe._contract.step import check_scalars, check_state_type, check_step
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
 from optx_safe._states import SgdState
+from optx_safe._transforms.optimizers.weight_decay import decayed_weights, rate_unless_undecayed
 
 _WHO = "sgd"
 

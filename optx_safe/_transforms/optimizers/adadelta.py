@@ -12,12 +12,12 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import INT32, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
-from optx_safe._compose.weight_decay import decayed_weights, rate_unless_undecayed
 from optx_safe._contract.step import Step, check_scalars, check_state_type, check_step
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
-from optx_safe._numerics.turns import Turns
+from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._states import AdadeltaState, ScaleByAdadeltaState
+from optx_safe._transforms.optimizers.weight_decay import decayed_weights, rate_unless_undecayed
 
 
 @by_value
@@ -150,12 +150,12 @@ def _advance(
     e_g = step.state_leaves("e_g", state.e_g, storage_dtype)
     e_x = step.state_leaves("e_x", state.e_x, storage_dtype)
     updates: Leaves = [None] * len(step.grads)
-    turns = Turns()
+    order = LeafOrder()
     for i, grad in enumerate(step.grads):
         if grad is not None:
-            scalars = coefficients._replace(waiting=turns.wait(grad))
+            scalars = coefficients._replace(waiting=order.wait(grad))
             updates[i], e_g[i], e_x[i] = _leaf(scalars, e_g[i], e_x[i], grad, decayed[i])
-            turns.done(e_x[i])
+            order.done(e_x[i])
     return step.updates(updates), state._replace(e_g=step.tree(e_g), e_x=step.tree(e_x))
 
 

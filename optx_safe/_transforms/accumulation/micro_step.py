@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import cast
 from optx_safe._base.trees import Leaves, Shape, Tree
-from optx_safe._compose.inner import Inner
-from optx_safe._compose.window import Reduction, Window, divisor
 from optx_safe._contract.step import Step
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import apply_if, idle_unless, run_if
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._stages import walk
+from optx_safe._transforms.accumulation.window import Reduction, Window, divisor
 
 
 class Result(NamedTuple):

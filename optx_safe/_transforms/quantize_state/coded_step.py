@@ -8,11 +8,11 @@ from jax import lax
 
 from optx_safe._base.dtypes import is_traced
 from optx_safe._base.trees import Leaves, Tree
-from optx_safe._compose.inner import Inner
 from optx_safe._contract.step import Step
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import codes
 from optx_safe._numerics.codes import Codes, is_codes
-from optx_safe._numerics.turns import Turns
+from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._stages import walk
 
 
@@ -40,7 +40,7 @@ def update(
     else:
         updates, new, headers = _with_headers(jax.jit(run), headers_of, coded)
 
-    turns, indices = Turns(), treedef.unflatten(range(len(stored)))
+    order, indices = LeafOrder(), treedef.unflatten(range(len(stored)))
     for owner, owned in enumerate(inner.owned_leaves(step.tree(updates), indices)):
         own = [i for i in owned if i in coded]
         if updates[owner] is None:
@@ -48,10 +48,10 @@ def update(
                 new[i] = coded[i]
         elif own:
             # The update reads the old codes. Unless it is stored first, the CPU copies them all.
-            updates[owner], waiting = turns.hold(updates[owner])
+            updates[owner], waiting = order.hold(updates[owner])
             for i in own:
                 new[i] = codes.encode(new[i], headers[i], seeds(i), waiting, bits=bits)
-                turns.done(*new[i].codes.values())
+                order.done(*new[i].codes.values())
     return updates, treedef.unflatten(new)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from optx_safe._base.differences import Difference
 from optx_safe._base.dtypes import is_real_float
-from optx_safe._contract.checks import Subject
+from optx_safe._contract.checks import ErrorWording
 
 
 def _gradient_remedy(wrong: Sequence[Difference]) -> str:
@@ -19,7 +19,7 @@ def _gradient_remedy(wrong: Sequence[Difference]) -> str:
     return f"Compute the gradients in {target}."
 
 
-GRADS = Subject(
+GRADS = ErrorWording(
     "`grads`",
     "gradients",
     "the parameters",
@@ -36,14 +36,14 @@ DECLARED_GRADS = GRADS._replace(
         f"Compute the gradients in {wrong[0].expected}, or change `grad_dtype` in mixed_precision."
     ),
 )
-PARAMS = Subject(
+PARAMS = ErrorWording(
     "`params`",
     "parameters",
     "those that `init` saw",
     "init saw",
     "Cast the parameters first, then call `init` with them.",
 )
-STATE = Subject(
+STATE = ErrorWording(
     "`state`",
     "state leaves",
     "what `init` builds",

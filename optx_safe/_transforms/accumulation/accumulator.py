@@ -22,17 +22,18 @@ from optx_safe._base.dtypes import (
 )
 from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of
-from optx_safe._compose.window import REDUCTIONS, Reduction, Window, count_if, entry
 from optx_safe._contract import checks, sparse
-from optx_safe._contract.checks import Subject
+from optx_safe._contract.checks import ErrorWording
 from optx_safe._contract.step import check_scalars, check_state_type, check_step
 from optx_safe._numerics import devices
+from optx_safe._numerics.kernels import count_if
 from optx_safe._states import AccumulatorState
+from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, Window, entry
 
-_DECLARED = Subject(
+_DECLARED = ErrorWording(
     "`like`", "leaves", "the declaration", "declared", "Change the leaves or the declaration."
 )
-_GRADS = Subject(
+_GRADS = ErrorWording(
     "`grads`",
     "gradients",
     "what `init` saw",
@@ -130,7 +131,7 @@ def accumulator(
     ) -> AccumulatorState:
         state = checked(state)
         dense = sparse.as_dense(who, grads, state.acc_grads)
-        step = check_step(who, dense, state, None, {}, like=state.acc_grads, subject=_GRADS)
+        step = check_step(who, dense, state, None, {}, like=state.acc_grads, wording=_GRADS)
         check_declared(dense, step.grads)
         sums = step.state_leaves("acc_grads", state.acc_grads, storage_dtype)
         new = entry(who, state.total_weight.dtype, weight, local_step, state.global_step)

@@ -26,7 +26,7 @@ class Seen(NamedTuple):
     frozen: frozenset[Path] = frozenset()
 
 
-class _Take(NamedTuple):
+class _Outcome(NamedTuple):
     updates: dict[Path, Any]
     rounded: dict[Path, Any]  # As the stage that rounds them returned them.
     state: Tree
@@ -44,15 +44,15 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
         return Seen()
     # Extra arguments, or the optimizer itself, may depend on the real shapes.
     with contextlib.suppress(Exception), jax.debug_nans(False), jax.ensure_compile_time_eval():
-        rehearsal = _Rehearsal(tx, params, extra_args)
-        takes = rehearsal.real_steps()
-        frozen = frozenset(_never_moved(takes) if may_freeze else ())
-        if frozen == set(takes[0].updates) and not stateless:
+        trial = _DryRun(tx, params, extra_args)
+        outcomes = trial.real_steps()
+        frozen = frozenset(_never_moved(outcomes) if may_freeze else ())
+        if frozen == set(outcomes[0].updates) and not stateless:
             frozen = frozenset()  # A schedule that starts at 0 is more likely.
         found = {
-            "rounding-not-last": _changed_after_rounding(takes),
-            "depends-on-loss-scale": rehearsal.scale_dependent(takes) if scaled else (),
-            "moves-while-idle": rehearsal.moved_while_idle(takes[-1].state) if gated else (),
+            "rounding-not-last": _changed_after_rounding(outcomes),
+            "depends-on-loss-scale": trial.scale_dependent(outcomes) if scaled else (),
+            "moves-while-idle": trial.moved_while_idle(outcomes[-1].state) if gated else (),
             "frozen-but-wrapped": frozen & _burdened(state, params),
         }
         dtypes = {path: str(dtype_of(leaf)) for path, leaf in by_path(params).items()}
@@ -64,7 +64,7 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
     return Seen()
 
 
-class _Rehearsal:
+class _DryRun:
     def __init__(self, tx: Any, params: Tree, extra_args: dict[str, Any]) -> None:
         def tiny(leaf: Any) -> jax.Array:
             return jnp.ones([min(size, 2) for size in shape_of(leaf)], dtype_of(leaf))
@@ -74,44 +74,44 @@ class _Rehearsal:
         self.start = tx.init(self.params)
         self.like = abstract_grads(self.start, self.params)
 
-    def step(self, state: Tree, grad: float, weight: float = 1.0, flush: bool = False) -> _Take:
+    def step(self, state: Tree, grad: float, weight: float = 1.0, flush: bool = False) -> _Outcome:
         def filled(tree: Tree, value: float) -> Tree:
             return jax.tree.map(lambda x: jnp.asarray(np.full(x.shape, value, x.dtype)), tree)
 
-        def tap(stage: Stage, updates: Tree) -> None:
+        def listener(stage: Stage, updates: Tree) -> None:
             if stage.keeps_small_updates:
                 rounded.update(by_path(updates))
 
         rounded: dict[Path, Any] = {}
-        extra_args = self.extra_args | {keywords.TAP: tap}
+        extra_args = self.extra_args | {keywords.UPDATE_LISTENER: listener}
         if walk.windows(state):
             extra_args |= {"weight": 1.0, "flush": flush, "local_step": None}
         grads, params = filled(self.like, grad), filled(self.params, weight)
         updates, state = self.tx.update(grads, state, params, **extra_args)
-        return _Take(by_path(updates), rounded, state)
+        return _Outcome(by_path(updates), rounded, state)
 
-    def real_steps(self, scale: float = 1.0) -> list[_Take]:
+    def real_steps(self, scale: float = 1.0) -> list[_Outcome]:
         """Three steps that reach the optimizer. At a weight of 0, no update rounds to nothing."""
 
         def with_scale(node: walk.Node) -> Any:
             field = node.stage.loss_scale
             return node.state._replace(**{field: jnp.float32(scale)}) if field else node.state
 
-        state, takes = self.start, []
+        state, outcomes = self.start, []
         for grad, weight in ((0.75, 0.0), (-0.5, 1.0), (0.625, 0.0)):
             for _ in range(_LONGEST_WAIT):
-                take = self.step(walk.map_nodes(with_scale, state), grad * scale, weight, True)
-                state = take.state
+                outcome = self.step(walk.map_nodes(with_scale, state), grad * scale, weight, True)
+                state = outcome.state
                 if walk.stepped(state):
-                    takes.append(take)
+                    outcomes.append(outcome)
                     break
-        return takes
+        return outcomes
 
-    def scale_dependent(self, takes: Sequence[_Take]) -> set[Path]:
+    def scale_dependent(self, outcomes: Sequence[_Outcome]) -> set[Path]:
         scaled = self.real_steps(_LARGE_SCALE)
         paths = {
             path
-            for one, other in zip(takes, scaled, strict=True)
+            for one, other in zip(outcomes, scaled, strict=True)
             for path, update in one.updates.items()
             if _differ(update, other.updates[path])
         }
@@ -121,18 +121,18 @@ class _Rehearsal:
             return jax.tree.leaves([node.inner for node in nodes])
 
         # Adam hides a wrong scale from the first updates, but not from its averages.
-        hidden = any(map(_differ, inside(takes[-1].state), inside(scaled[-1].state)))
-        return paths or (set(takes[0].updates) if hidden else set())
+        hidden = any(map(_differ, inside(outcomes[-1].state), inside(scaled[-1].state)))
+        return paths or (set(outcomes[0].updates) if hidden else set())
 
     def moved_while_idle(self, state: Tree) -> set[Path]:
         paths = set()
         for grad in (0.5, np.nan):
-            take = self.step(state, grad)
-            idle = set() if walk.stepped(take.state) else set(take.updates)
-            for node, cover in ownership.covers(take.state, self.params):
-                if node.stage.ran and cover.certain and not node.stage.ran():
-                    idle |= set(cover)
-            paths |= {path for path in idle if _moves(take.updates.get(path))}
+            outcome = self.step(state, grad)
+            idle = set() if walk.stepped(outcome.state) else set(outcome.updates)
+            for node, seen in ownership.params_seen(outcome.state, self.params):
+                if node.stage.ran and seen.certain and not node.stage.ran():
+                    idle |= set(seen)
+            paths |= {path for path in idle if _moves(outcome.updates.get(path))}
         return paths
 
 
@@ -150,28 +150,32 @@ def _differ(one: Any, other: Any) -> bool:
     return not np.allclose(_values(one), _values(other), rtol=1e-4, atol=0, equal_nan=True)
 
 
-def _never_moved(takes: Sequence[_Take]) -> Iterable[Path]:
-    return (p for p in takes[0].updates if not any(_moves(take.updates[p]) for take in takes))
+def _never_moved(outcomes: Sequence[_Outcome]) -> Iterable[Path]:
+    return (
+        p
+        for p in outcomes[0].updates
+        if not any(_moves(outcome.updates[p]) for outcome in outcomes)
+    )
 
 
-def _changed_after_rounding(takes: Sequence[_Take]) -> set[Path]:
+def _changed_after_rounding(outcomes: Sequence[_Outcome]) -> set[Path]:
     return {
         path
-        for take in takes
-        for path, rounded in take.rounded.items()
+        for outcome in outcomes
+        for path, rounded in outcome.rounded.items()
         if is_half(dtype_of(rounded))
-        and _moves(take.updates[path])
-        and _differ(rounded, take.updates[path])
+        and _moves(outcome.updates[path])
+        and _differ(rounded, outcome.updates[path])
     }
 
 
 def _burdened(state: Tree, params: Tree) -> set[Path]:
     """The parameters for which a wrapper keeps state, or whose gradients it can skip for."""
     paths: set[Path] = set()
-    for (own, stage), cover in ownership.covers(state, params):
-        if stage.skips and cover.certain:
+    for (own, stage), seen in ownership.params_seen(state, params):
+        if stage.skips and seen.certain:
             paths |= {path for path, leaf in by_path(params).items() if leaf is not None} & set(
-                cover
+                seen
             )
         for field in stage.per_param if stage.inner else ():
             paths |= {

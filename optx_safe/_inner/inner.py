@@ -22,10 +22,10 @@ from optx_safe._base.trees import (
     trainable,
 )
 from optx_safe._contract import checks, keywords
-from optx_safe._contract.checks import Subject
-from optx_safe._contract.expected_grads import declaring
+from optx_safe._contract.checks import ErrorWording
+from optx_safe._contract.expected_grads import rounding_stages
 from optx_safe._contract.step import LeafStep, Step
-from optx_safe._contract.subjects import STATE
+from optx_safe._contract.wordings import STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
 from optx_safe._stages import ownership, walk
@@ -35,7 +35,7 @@ _WIDEN_THE_STAGE = (
     f"{_FIX_THE_STAGE} If it promotes half precision, wrap the optimizer in mixed_precision(tx); "
     "otherwise cast its result back."
 )
-_RETURNED_UPDATES = Subject(
+_RETURNED_UPDATES = ErrorWording(
     "the tree of updates it returned",
     "updates it returned",
     "the parameters",
@@ -153,7 +153,7 @@ class Inner:
 
     def _blame_inputs(self, step: Step, grads: Leaves, state: Tree) -> None:
         """After a failure: raises if the state never fitted, so that the stage is not blamed."""
-        like, subject = (
+        like, wording = (
             (step.params, STATE) if step.has_params else (step.tree(grads), _STATE_FOR_GRADS)
         )
         try:
@@ -161,7 +161,7 @@ class Inner:
         except Exception:
             return
         try:
-            checks.require_alike(self.who, subject, state, expected)
+            checks.require_alike(self.who, wording, state, expected)
         except MismatchError as error:
             raise error from None
 
@@ -205,7 +205,7 @@ def _strong(leaf: Any) -> Any:
 
 def refuse_rounding_inside(who: str, inner_state: Tree) -> None:
     """For wrappers whose float32 result would be rounded on its way into a stage that widens."""
-    for _, stage in declaring(inner_state):
+    for _, stage in rounding_stages(inner_state):
         if any(map(is_half, from_record(stage.dtypes) + from_record(stage.grad_dtypes))):
             raise ValueError(
                 f"{who}: {stage.name} is inside it, so gradients would be rounded to half "

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import BOOL, INT32, widened
 from optx_safe._base.trees import Tree, by_path, key_paths, record_of
-from optx_safe._compose.inner import Inner
-from optx_safe._compose.skipping import Gate, Outcome
-from optx_safe._compose.window import count_if
 from optx_safe._contract.step import LeafStep, Step, check_scalars
+from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
+from optx_safe._numerics.kernels import count_if
+from optx_safe._transforms.skipping.gate import Gate, Outcome
 
 
 def initial_fields(inner: Inner, params: Tree) -> dict[str, Any]:

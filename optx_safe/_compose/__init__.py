@@ -1,1 +1,0 @@
-"""What transformations are built from."""

@@ -1,0 +1,1 @@
+"""Gathering gradients over several calls."""

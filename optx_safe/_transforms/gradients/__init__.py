@@ -1,0 +1,1 @@
+"""Functions that differentiate a loss."""

@@ -1,0 +1,1 @@
+"""Adadelta and SGD."""

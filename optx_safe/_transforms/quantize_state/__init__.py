@@ -1,0 +1,1 @@
+"""Optimizer state in 8 or 16 bits."""
