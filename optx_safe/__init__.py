@@ -2,6 +2,7 @@
 
 from optx_safe import _moved
 from optx_safe._base.by_value import Transformation
+from optx_safe._base.coded import Codes
 from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError
 from optx_safe._base.rows import Rows
 from optx_safe._contract.apply_updates import apply_updates
@@ -10,10 +11,10 @@ from optx_safe._contract.same_dtype import assert_same_float_dtype
 from optx_safe._diagnostics.audit import audit
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
-from optx_safe._numerics.codes import Codes
 from optx_safe._readers.full_precision import from_full_precision, full_precision
 from optx_safe._readers.has_updated import has_updated
 from optx_safe._readers.metrics import metrics
+from optx_safe._readers.plain_state import from_plain_state, plain_state
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._states import (
     AccumulateState,
@@ -71,6 +72,7 @@ __all__ = [
     "audit",
     "check_state",
     "from_full_precision",
+    "from_plain_state",
     "full_precision",
     "guard",
     "has_updated",
@@ -78,6 +80,7 @@ __all__ = [
     "metrics",
     "microbatched_grad",
     "mixed_precision",
+    "plain_state",
     "quantize_state",
     "row_sparse",
     "scale_by_adadelta",

@@ -11,7 +11,8 @@ import jax
 
 from optx_safe._base.dtypes import Record
 from optx_safe._base.trees import Tree
-from optx_safe._stages.stage import Stage
+from optx_safe._stages import conflicts
+from optx_safe._stages.stage import Rounding, Skipping, Stage, Window
 
 
 class ScaleByAdadeltaState(NamedTuple):
@@ -80,12 +81,10 @@ class AccumulateState(NamedTuple):
             "accumulate",
             inner="inner_opt_state",
             per_param=("acc_grads",),
-            exact=True,
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
-            sums="acc_grads",
-            filled=self.mini_step,
-            window=True,
+            window=Window("acc_grads", self.mini_step, obeys_keywords=True),
+            conflicts=(conflicts.ROUNDING_INSIDE,),
             metrics=lambda: {
                 "steps": self.gradient_step,
                 "window_fill": self.mini_step,
@@ -107,7 +106,7 @@ class AccumulatorState(NamedTuple):
     dtypes: Record
 
     def stage(self) -> Stage:
-        return Stage("accumulator", per_param=("acc_grads",), exact=True, dtypes=self.dtypes)
+        return Stage("accumulator", per_param=("acc_grads",), dtypes=self.dtypes)
 
 
 class MixedPrecisionState(NamedTuple):
@@ -123,15 +122,14 @@ class MixedPrecisionState(NamedTuple):
     grad_dtypes: Record
 
     def stage(self) -> Stage:
+        keeps_small_updates = self.residual is not None or self.rounding_key is not None
         return Stage(
             "mixed_precision",
             inner="inner_state",
             per_param=("residual",),
-            exact=True,
             dtypes=self.dtypes,
-            grad_dtypes=self.grad_dtypes,
-            keeps_small_updates=self.residual is not None or self.rounding_key is not None,
-            residuals="residual",
+            noise="rounding_key",
+            rounding=Rounding(self.grad_dtypes, keeps_small_updates, residuals="residual"),
         )
 
 
@@ -151,7 +149,7 @@ class SkipNonfiniteState(NamedTuple):
             inner="inner_state",
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
-            skips=True,
+            skipping=Skipping(),
             metrics=lambda: {"skipped": self.total_notfinite},
         )
 
@@ -174,8 +172,8 @@ class LossScalingState(NamedTuple):
             inner="inner_state",
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
-            skips=True,
-            loss_scale="scale",
+            skipping=Skipping(loss_scale="scale"),
+            conflicts=(conflicts.ROUNDING_INSIDE, conflicts.SKIP_OUTSIDE),
             metrics=lambda: {"loss_scale": self.scale, "skipped": self.total_notfinite},
         )
 

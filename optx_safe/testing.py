@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optx_safe._base.boxes import unboxed
+from optx_safe._base.coded import is_codes
 from optx_safe._base.differences import Row, tree_rows
 from optx_safe._base.dtypes import dtype_of, is_half, is_key, is_trainable, widened
 from optx_safe._base.errors import message
@@ -232,19 +234,17 @@ def _types(tree: Tree) -> list[str]:
 
 def _with_float_residuals(node: walk.Node) -> Any:
     """An integer residual is a rounded value, where other integers are exact."""
-    if not (field := node.stage.residuals):
+    if not node.stage.rounding:
         return node.state
-    floats = jax.tree.map(
-        lambda x: x if is_trainable(x.dtype) else x.astype(float), getattr(node.state, field)
-    )
-    return node.state._replace(**{field: floats})
+    floats = jax.tree.map(lambda x: x if is_trainable(x.dtype) else x.astype(float), node.residuals)
+    return node.state._replace(**{node.stage.rounding.residuals: floats})
 
 
 def _values(result: Tree) -> Iterator[_Value]:
-    result = walk.map_nodes(_with_float_residuals, result)
-    for path, leaf in jax.tree.leaves_with_path(result, is_leaf=codes.is_codes):
+    result = unboxed(walk.map_nodes(_with_float_residuals, result))
+    for path, leaf in jax.tree.leaves_with_path(result, is_leaf=is_codes):
         step = 0.0
-        if codes.is_codes(leaf):
+        if is_codes(leaf):
             leaf, step = codes.decode(leaf), codes.widest_step(leaf)
         data = jax.random.key_data(leaf) if is_key(dtype_of(leaf)) else leaf
         dtype = dtype_of(data)

@@ -2,6 +2,7 @@ import collections
 import importlib
 import itertools
 import os
+import warnings
 from pathlib import Path
 
 # Compiling is most of the suite's time. Workers, child processes and later runs share the results.
@@ -44,6 +45,13 @@ def nnx(request):
     if request.config.getoption("--sample"):
         return pytest.importorskip("flax.nnx", exc_type=ImportError)
     return importlib.import_module("flax.nnx")
+
+
+@pytest.fixture
+def lenient():
+    """Optax's own code warns of deprecations and promotes ranks."""
+    with warnings.catch_warnings(action="ignore"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture(params=["eager", "jit"])

@@ -105,6 +105,19 @@ def test_released_transformations_and_reports_unpickle():
     assert saved["updates"]["n"].tolist() == [0, 0]
 
 
+def test_those_of_the_second_release_unpickle():
+    saved = pickle.loads((RELEASED / "2/transformations.pickle").read_bytes())
+    assert saved["accumulator"] == ox.accumulator()
+    assert saved["stack"] == ox.mixed_precision(ox.skip_spikes(ox.quantize_state(ox.adadelta())))
+    assert saved["report"] == ox.audit(ox.sgd(0.1), np.ones(2, "float32"))
+    assert ox.apply_updates(jnp.zeros((2, 2)), saved["rows"]).tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_run_that_skip_spikes_had_stalled_goes_on():
+    state = pickle.loads((RELEASED / "2/stalled_skip_spikes.pickle").read_bytes())
+    assert train(ox.skip_spikes(ox.sgd(1.0)), 0.0, [1.0, 0.0, 0.0] * 10, state=state)[0] == -10
+
+
 def test_they_unpickle_before_the_package_is_imported():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['transformations']['sgd'])"
     pickled = (RELEASED / "transformations.pickle").read_bytes()
@@ -131,9 +144,13 @@ def public_functions():
 
 
 def parameters(function):
+    def shown(p):
+        if p.default is p.empty:
+            return "required"
+        return "<function>" if callable(p.default) else repr(p.default)
+
     return [
-        [p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
+        [p.name, p.kind.name, shown(p)] for p in inspect.signature(function).parameters.values()
     ]
 
 

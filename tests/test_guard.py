@@ -1,6 +1,5 @@
 import inspect
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -106,13 +105,6 @@ def run(name, wrap, dtype=jnp.float32, execute=jax.jit):
         return first, tx.update(grads, state, params, **extra)
 
     return execute(two_steps)(grads, params)
-
-
-@pytest.fixture
-def lenient():
-    """Optax's own code warns of deprecations and promotes ranks."""
-    with warnings.catch_warnings(action="ignore"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def test_the_search_finds_the_optimizers():

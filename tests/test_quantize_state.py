@@ -26,13 +26,15 @@ MATRIX = random_like(jnp.zeros((64, 64)), 0)
 both_widths = pytest.mark.parametrize("bits", [8, 16])
 
 
-def stored(values, bits=8, times=1):
+def stored(values, bits=8, times=1, shown_twice=False):
     """`values` after they have been kept as state, and stored again `times - 1` times."""
     keep = optax.GradientTransformation(
         jnp.zeros_like, lambda g, s, p=None: (s, jnp.where(g == 0, s, g))
     )
     tx, values = ox.quantize_state(keep, bits=bits, min_size=1), jnp.asarray(values, jnp.float32)
     state = tx.update(values, tx.init(values))[1]
+    if shown_twice:  # A row judges its range by its last header.
+        state = tx.update(values, state)[1]
     for _ in range(times):
         found, state = tx.update(jnp.zeros_like(values), state)
     return np.asarray(found)
@@ -75,6 +77,60 @@ def test_zero_inf_and_nan_stay_in_their_places(sign, bits):
 
 def test_only_zero_is_stored_as_zero_in_a_row_with_no_sign():
     assert (stored([1e30, 1e-30, 0]) > 0).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(("tiny", "kept", "mantissa"), [(1, False, 3), (16, True, 2)])
+def test_a_signed_row_buys_range_only_if_many_values_need_it(tiny, kept, mantissa):
+    values = np.float32(np.random.default_rng(0).uniform(1, 2, (8, 512)))
+    values[:, -1], values[:, :tiny] = -1, 1e-7
+    found = stored(values, shown_twice=True)
+    assert (found[:, :tiny] > 0).all() if kept else not found[:, :tiny].any()
+    assert 2.0 ** -(mantissa + 1) < np.abs(found - values).max() <= 2.0**-mantissa
+
+
+def moves(tx, grads):
+    found, expected = (scan(one, 0 * grads[0], grads)[0] for one in (ox.quantize_state(tx), tx))
+    return np.float64(found), np.float64(expected)
+
+
+@pytest.mark.parametrize("stored_as", [lambda w: w, jnp.transpose], ids=["flax", "transposed"])
+def test_rare_tokens_of_a_softmax_layer_keep_their_momentum(stored_as):
+    x = 1 + random_like(jnp.zeros((64, 32)), 0, 0.5)
+    bias = jnp.where(jnp.arange(512) < 64, 0, -14)[None]
+
+    def rare_move(tx):
+        def loss(w):
+            logits = x @ stored_as(w) + bias
+            return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(64)).mean()
+
+        w = stored_as(jnp.zeros((32, 512)))
+        w, _ = jax.lax.fori_loop(
+            0, 300, lambda _, c: make_step(tx)(*c, jax.grad(loss)(c[0])), (w, tx.init(w))
+        )
+        return stored_as(w)[:, 64:].mean()
+
+    adam = optax.adam(1e-3)
+    assert_close(rare_move(ox.quantize_state(adam)), rare_move(adam), rtol=0.1)
+
+
+def test_small_momentum_beside_a_large_one():
+    grads = jnp.zeros((1000, 64, 64)).at[500:].set(1e-3).at[:, :, 0].set(-1)
+    found, expected = moves(optax.sgd(1.0, 0.99), grads)
+    assert_close(found[:, 1:].mean(), expected[:, 1:].mean(), rtol=0.05)
+
+
+def test_one_loud_row_of_a_narrow_table():
+    grads = (0.5 + random_like(jnp.zeros((100, 2048, 16)), 1)).at[:, 0].multiply(1e6)
+    found, expected = moves(optax.adam(1e-3), grads)
+    assert_close(found[1:].mean(), expected[1:].mean(), rtol=0.05)
+
+
+def test_the_key_sets_the_dither():
+    def codes(key):
+        return train(ox.quantize_state(ADAM, key=key), MATRIX, [MATRIX])[1].inner_state[0].mu.codes
+
+    assert_same_bits(codes(None), codes(0))
+    assert 0.2 < np.mean(codes(0)["float32_in_8_bits"] != codes(1)["float32_in_8_bits"]) < 0.5
 
 
 @pytest.mark.parametrize("scale", [1, 1e-3])
@@ -220,7 +276,9 @@ def test_a_print_inside_happens_once(capsys):
     assert capsys.readouterr().out == "step\n"
 
 
-@pytest.mark.parametrize("bad", [{"bits": 4}, {"bits": 8.0}, {"min_size": -1}, {"key": "a"}])
+@pytest.mark.parametrize(
+    "bad", [{"bits": 4}, {"bits": 8.0}, {"min_size": -1}, {"key": "a"}, {"layout": 2}]
+)
 def test_bad_settings(bad):
     with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
         ox.quantize_state(ADAM, **bad)

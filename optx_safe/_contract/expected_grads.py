@@ -13,12 +13,7 @@ from optx_safe._contract.step import Step, check_step
 from optx_safe._stages import ownership, walk
 
 
-def rounding_stages(state: Tree) -> list[walk.Node]:
-    """The stages that take gradients in dtypes of their choice, and widen them themselves."""
-    return walk.first(state, lambda stage: stage.grad_dtypes is not None)
-
-
-def _grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dtype]:
+def grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dtype]:
     """Each parameter's dtype, unless the first stage that declares one for it says otherwise."""
     dtypes = {path: dtype_of(leaf) for path, leaf in by_path(params).items()}
     given = by_path(grads)
@@ -45,9 +40,9 @@ def check_wrapped_step(
     """`check_step` for a wrapper that hands gradients on as they are."""
     dtypes, (given, treedef) = from_record(state.dtypes), flatten(grads)
     expected = None
-    if rounding_stages(state) and len(given) == len(dtypes):
+    if walk.rounding_stages(state) and len(given) == len(dtypes):
         like = [jax.ShapeDtypeStruct((), d) if is_trainable(d) else None for d in dtypes]
-        found = _grad_dtypes(state, treedef.unflatten(like), grads)
+        found = grad_dtypes(state, treedef.unflatten(like), grads)
         expected = [
             new if is_trainable(old) else old for new, old in zip(found, dtypes, strict=True)
         ]
@@ -75,5 +70,5 @@ def abstract_grads(state: Tree, params: Tree) -> Tree:
     batch = (2,) if is_per_example(state) else ()
     return treedef.unflatten(
         jax.ShapeDtypeStruct(batch + shape_of(leaf), dtype) if is_trainable(dtype) else None
-        for leaf, dtype in zip(leaves, _grad_dtypes(state, params), strict=True)
+        for leaf, dtype in zip(leaves, grad_dtypes(state, params), strict=True)
     )

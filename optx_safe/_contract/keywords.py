@@ -15,10 +15,13 @@ from optx_safe._base.trees import Path
 PUBLIC = ("weight", "flush", "local_step", "discard")
 # A `LeftOut`, when zeros have to stand in for `None` gradients on the way through foreign stages.
 LEFT_OUT = "_optx_safe_left_out"
-# A list, in an abstract call. Each window that it reaches appends its replica axes, and returns.
+# A `Listener`, in an abstract call. Each window that it reaches tells it the axes of its replicas,
+# and returns.
 ROLL_CALL = "_optx_safe_roll_call"
-# A function that each stage calls with its description and the updates it returns.
+# A `Listener` that each stage tells its description and the updates that it returns.
 UPDATE_LISTENER = "_optx_safe_update_listener"
+# `None`. That it is there means that the leaves of this call are rows of larger ones.
+ON_ROWS = "_optx_safe_on_rows"
 
 Keywords = Mapping[str, Any]
 
@@ -29,7 +32,17 @@ class LeftOut:
     paths: frozenset[Path]
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Listener:
+    """It passes into a jitted `update`, which is traced again for each new one."""
+
+    tell: Callable[..., None]
+
+
 def checked_weight(who: str, weight: Any, dtype: Any) -> jax.Array:
+    if jax.export.is_symbolic_dim(weight):
+        weight = jax.numpy.asarray(weight)
     hyper.check_number(who, "weight", weight, hyper.NON_NEGATIVE, kinds="biufV")
     return jax.numpy.asarray(weight, dtype)
 

@@ -17,6 +17,7 @@ from optx_safe._base.dtypes import (
     from_record,
     is_numeric,
     is_trainable,
+    scalar_dtype,
     shape_of,
     widened,
 )
@@ -31,6 +32,8 @@ from optx_safe._numerics.kernels import idle_update
 from optx_safe._stages.stage import Stage
 
 State = TypeVar("State", bound=tuple[Any, ...])
+# For `checked_state`: a scalar that is as precise as the widest parameter.
+WIDEST_FLOAT = object()
 
 
 class NoUpdate(np.ndarray):
@@ -129,7 +132,7 @@ class Step:
         pairs = zip(self.leaves, values, strict=True)
         updates = self.tree([leaf.update(value) for leaf, value in pairs])
         if listener := self.keywords.get(keywords.UPDATE_LISTENER):
-            listener(self.stage, updates)
+            listener.tell(self.stage, updates)
         return updates
 
     def state_leaves(
@@ -150,18 +153,16 @@ class Step:
         return [*map(as_array, buffers)]
 
 
-def check_state_type(who: str, state: Any, kind: type[State]) -> State:
+def checked_state(who: str, state: Any, kind: type[State], **dtypes: Dtype) -> State:
+    """Checks the class and the counters of a state, and turns Python or NumPy ones into arrays."""
     if checks.refused([(type(state), kind)]):
         raise StructureError(
             f"{who}: `state` is a {type(state).__name__}, expected the {kind.__name__} "
             "that `init` returns.\n"
             "Check the order of the arguments, and that the state comes from this transformation."
         )
-    return state
-
-
-def check_scalars(who: str, state: State, **dtypes: Dtype) -> State:
-    """Checks the counters of a state, and turns Python or NumPy ones into arrays."""
+    widest = scalar_dtype(from_record(state.dtypes))
+    dtypes = {name: widest if dtype is WIDEST_FLOAT else dtype for name, dtype in dtypes.items()}
     scalars = {name: getattr(state, name) for name in sorted(dtypes)}
     pairs = [
         (dtypes[name] if jax.typeof(scalar).weak_type else dtype_of(scalar), dtypes[name])
@@ -169,7 +170,7 @@ def check_scalars(who: str, state: State, **dtypes: Dtype) -> State:
     ]
     checks.require_dtypes(who, STATE, scalars, pairs)
     arrays = {name: jnp.asarray(scalar, dtypes[name]) for name, scalar in scalars.items()}
-    return state._replace(**arrays)  # pyright: ignore[reportAttributeAccessIssue]
+    return state._replace(**arrays)
 
 
 def check_params(who: str, params: Tree, dtypes: Sequence[Dtype]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import optax
 
 from optx_safe._base.by_value import describe
 from optx_safe._base.differences import tree_rows
-from optx_safe._base.dtypes import dtype_of, is_array, is_half, shape_of
+from optx_safe._base.dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
 from optx_safe._base.errors import MismatchError
 from optx_safe._base.trees import (
     Leaves,
@@ -32,7 +33,9 @@ from optx_safe._diagnostics import findings as wording
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
 from optx_safe._inner.inner import Inner
-from optx_safe._stages import ownership, walk
+from optx_safe._stages import order, ownership, walk
+
+_WORTH_NARROWING = 4096
 
 
 def audit(
@@ -43,6 +46,7 @@ def audit(
     It needs only shapes, and finds a wrong order of stages by running a few steps on a tiny copy
     of the model. With real `params` and `grads` it also runs the first real step, to measure lost
     updates and non-finite or underflowed gradients. A mismatch is a finding, not an exception.
+    What it could not check is in `report.unchecked`.
 
     Args:
         tx: Any Optax transformation.
@@ -58,8 +62,12 @@ def audit(
         >>> optx_safe.audit(optx_safe.mixed_precision(optax.adam(1e-3)), params).findings
         ()
     """
-    inner = Inner("audit", tx)
-    runnable = inner.tx
+    with warnings.catch_warnings(action="ignore", category=order.OrderWarning):
+        return _audit(tx, params, grads, extra_args)
+
+
+def _audit(tx: Any, params: Tree, grads: Tree | None, extra_args: dict[str, Any]) -> Report:
+    runnable = Inner("audit", tx).tx
     visible = trainable(params)
     findings: list[Finding] = []
     state = updates = None
@@ -68,8 +76,11 @@ def audit(
     except Exception as error:
         findings.append(wording.failure("init", error))
 
+    for problem, remedy, _ in order.wrong_orders(state):
+        findings.append(Finding("wrong-order", problem, (), remedy))
+
     expected = abstract_grads(state, visible)
-    if grads is not None and walk.first(state, lambda stage: stage.takes_rows):
+    if grads is not None and walk.takes_rows(state):
         with contextlib.suppress(MismatchError):  # The checks below report it.
             grads = sparse.as_dense("audit", grads, params)
     given = expected if grads is None else _without_absent(grads)
@@ -82,10 +93,13 @@ def audit(
         findings += step_findings
 
     weights = differentiated(visible)
-    owned = inner.owned_leaves(weights, state)
+    owned = ownership.owned_leaves(weights, state)
     leaves = _describe_leaves(differentiated(params), given, differentiated(updates), owned)
     kept = _keeps_small_updates(state, weights)
-    seen = dry_run.Seen() if updates is None else dry_run.run(runnable, state, visible, extra_args)
+    seen = dry_run.Seen(unchecked=["the order of the stages, since the optimizer does not run"])
+    if updates is not None:
+        seen = dry_run.run(runnable, state, visible, extra_args)
+    findings += wording.about("not-narrowed", _not_narrowed(state, owned))
     findings += wording.about("half-precision-state", _half_precision_averages(state, owned))
     lossy = [
         (leaf.path, leaf.dtype)
@@ -111,6 +125,7 @@ def audit(
         state_bytes=_bytes(state),
         leaves=tuple(leaf for leaf in leaves if leaf),
         findings=tuple(findings),
+        unchecked=tuple(seen.unchecked),
     )
 
 
@@ -179,6 +194,17 @@ def _keeps_small_updates(state: Tree, params: Tree) -> list[bool]:
     stages = ownership.params_seen(state, params)
     kept = {path for node, seen in stages if node.stage.keeps_small_updates for path in seen}
     return [path in kept and is_half(dtype_of(leaf)) for path, leaf in by_path(params).items()]
+
+
+def _not_narrowed(state: Tree, owned: Sequence[Leaves]) -> list[tuple[str, str]]:
+    """The large arrays inside `quantize_state` that belong to no one parameter."""
+    inside = [node.inner for node in walk.nodes(state) if node.stage.view == "decoded"]
+    stray = {*map(id, jax.tree.leaves(inside))} - {*map(id, jax.tree.leaves(owned))}
+    rows = []
+    for path, leaf in by_path(state).items():
+        if id(leaf) in stray and is_trainable(leaf.dtype) and leaf.size >= _WORTH_NARROWING:
+            rows.append((path_name(path), f"{leaf.dtype} {leaf.shape}"))
+    return rows
 
 
 def _half_precision_averages(state: Tree, owned: Sequence[Leaves]) -> list[tuple[str, str]]:

@@ -27,6 +27,7 @@ class Page(NamedTuple):
     totals: str
     leaves: Sequence[Leaf]
     findings: Sequence[Finding]
+    unchecked: Sequence[str]
 
 
 def as_text(report: Page) -> str:
@@ -40,7 +41,15 @@ def as_text(report: Page) -> str:
     for finding in report.findings:
         headline = f"[{finding.kind}] {finding.summary}"
         lines += ["", message(headline, finding.leaves, finding.remedy, _MAX_FINDING_ROWS)]
-    return "\n".join(lines if report.findings else [*lines, "", "No findings."])
+    for line in _closing_lines(report):
+        lines += ["", line]
+    return "\n".join(lines)
+
+
+def _closing_lines(report: Page) -> list[str]:
+    if not (report.findings or report.unchecked):
+        return ["No findings."]
+    return [f"Not checked: {what}" for what in report.unchecked]
 
 
 def as_html(report: Page) -> str:
@@ -54,7 +63,8 @@ def as_html(report: Page) -> str:
         )
         return f'<tr style="background:none">{html}</tr>'
 
-    findings = "".join(map(_finding_html, report.findings)) or "<p>No findings.</p>"
+    findings = "".join(map(_finding_html, report.findings))
+    findings += "".join(f"<p>{escape(line)}</p>" for line in _closing_lines(report))
     # The classes keep MathJax from typesetting a name that holds dollar signs.
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.5">'

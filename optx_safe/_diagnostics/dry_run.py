@@ -1,6 +1,5 @@
 """What only running an optimizer shows. It runs on a copy of the model with tiny leaves."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,11 +23,12 @@ _LONGEST_WAIT = 18  # Steps, for a stage that gathers gradients and cannot be fl
 class Seen(NamedTuple):
     findings: Sequence[Finding] = ()
     frozen: frozenset[Path] = frozenset()
+    unchecked: Sequence[str] = ()
 
 
 class _Outcome(NamedTuple):
     updates: dict[Path, Any]
-    rounded: dict[Path, Any]  # As the stage that rounds them returned them.
+    rounded: dict[Path, Any]  # As the stage that rounds them returned them, if that could be seen.
     state: Tree
 
 
@@ -38,30 +38,52 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
     stages = [node.stage for node in nodes]
     stateless = not jax.tree.leaves(state)
     may_freeze = stateless or any(map(walk.is_frozen_group, nodes))
-    followed = any(node.stage.keeps_small_updates and node.state is not state for node in nodes)
+    followed = any(node.stage.keeps_small_updates for node in _followed(state))
     gated, scaled = any(s.ran for s in stages), any(s.loss_scale for s in stages)
     if not (may_freeze or followed or gated):
         return Seen()
-    # Extra arguments, or the optimizer itself, may depend on the real shapes.
-    with contextlib.suppress(Exception), jax.debug_nans(False), jax.ensure_compile_time_eval():
-        trial = _DryRun(tx, params, extra_args)
-        outcomes = trial.real_steps()
-        frozen = frozenset(_never_moved(outcomes) if may_freeze else ())
-        if frozen == set(outcomes[0].updates) and not stateless:
-            frozen = frozenset()  # A schedule that starts at 0 is more likely.
-        found = {
-            "rounding-not-last": _changed_after_rounding(outcomes),
-            "depends-on-loss-scale": trial.scale_dependent(outcomes) if scaled else (),
-            "moves-while-idle": trial.moved_while_idle(outcomes[-1].state) if gated else (),
-            "frozen-but-wrapped": frozen & _burdened(state, params),
-        }
-        dtypes = {path: str(dtype_of(leaf)) for path, leaf in by_path(params).items()}
-        findings = []
-        for kind, paths in found.items():
-            rows = [(path_name(path), dtype) for path, dtype in dtypes.items() if path in paths]
-            findings += wording.about(kind, rows)
-        return Seen(findings, frozen)
-    return Seen()
+    try:
+        with jax.debug_nans(False), jax.ensure_compile_time_eval():
+            trial = _DryRun(tx, params, extra_args)
+            outcomes = trial.real_steps()
+            if not outcomes:
+                return _not_checked(f"the optimizer did not step in {_LONGEST_WAIT} calls")
+            found = {
+                "rounding-not-last": _changed_after_rounding(outcomes),
+                "depends-on-loss-scale": trial.scale_dependent(outcomes) if scaled else (),
+                "moves-while-idle": trial.moved_while_idle(outcomes[-1].state) if gated else (),
+            }
+    except Exception as error:  # Extra arguments, or the optimizer, may need the real shapes.
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        return _not_checked(f"a run on tiny leaves raises {reason:.200}")
+    frozen = frozenset(_never_moved(outcomes) if may_freeze else ())
+    if frozen == set(outcomes[0].updates) and not stateless:
+        frozen = frozenset()  # A schedule that starts at 0 is more likely.
+    found["frozen-but-wrapped"] = frozen & _burdened(state, params)
+    dtypes = {path: str(dtype_of(leaf)) for path, leaf in by_path(params).items()}
+    findings = []
+    for kind, paths in found.items():
+        rows = [(path_name(path), dtype) for path, dtype in dtypes.items() if path in paths]
+        findings += wording.about(kind, rows)
+    unchecked = []
+    if followed and not outcomes[0].rounded:
+        unchecked.append(
+            "whether rounding comes last, since that stage is traced or gets no keywords"
+        )
+    return Seen(findings, frozen, unchecked)
+
+
+def _followed(state: Tree) -> list[walk.Node]:
+    """The stages after which another may run. Our wrappers hand updates on as they are."""
+    while (node := walk.node_of(state)) and node.stage.is_our_wrapper:
+        if node.stage.keeps_small_updates:
+            return []
+        state = node.inner
+    return list(walk.nodes(state))
+
+
+def _not_checked(reason: str) -> Seen:
+    return Seen(unchecked=[f"the order of the stages, since {reason}"])
 
 
 class _DryRun:
@@ -73,22 +95,24 @@ class _DryRun:
         self.params = jax.tree.map(tiny, params)
         self.start = tx.init(self.params)
         self.like = abstract_grads(self.start, self.params)
+        self.listener = keywords.Listener(self.note_rounding)
+        self.rounded: dict[Path, Any] = {}
+
+    def note_rounding(self, stage: Stage, updates: Tree) -> None:
+        if stage.keeps_small_updates and not any(map(is_traced, jax.tree.leaves(updates))):
+            self.rounded.update(by_path(updates))
 
     def step(self, state: Tree, grad: float, weight: float = 1.0, flush: bool = False) -> _Outcome:
         def filled(tree: Tree, value: float) -> Tree:
             return jax.tree.map(lambda x: jnp.asarray(np.full(x.shape, value, x.dtype)), tree)
 
-        def listener(stage: Stage, updates: Tree) -> None:
-            if stage.keeps_small_updates:
-                rounded.update(by_path(updates))
-
-        rounded: dict[Path, Any] = {}
-        extra_args = self.extra_args | {keywords.UPDATE_LISTENER: listener}
+        self.rounded = {}
+        extra_args = self.extra_args | {keywords.UPDATE_LISTENER: self.listener}
         if walk.windows(state):
             extra_args |= {"weight": 1.0, "flush": flush, "local_step": None}
         grads, params = filled(self.like, grad), filled(self.params, weight)
         updates, state = self.tx.update(grads, state, params, **extra_args)
-        return _Outcome(by_path(updates), rounded, state)
+        return _Outcome(by_path(updates), self.rounded, state)
 
     def real_steps(self, scale: float = 1.0) -> list[_Outcome]:
         """Three steps that reach the optimizer. At a weight of 0, no update rounds to nothing."""
@@ -173,7 +197,7 @@ def _burdened(state: Tree, params: Tree) -> set[Path]:
     """The parameters for which a wrapper keeps state, or whose gradients it can skip for."""
     paths: set[Path] = set()
     for (own, stage), seen in ownership.params_seen(state, params):
-        if stage.skips and seen.certain:
+        if stage.skipping and seen.certain:
             paths |= {path for path, leaf in by_path(params).items() if leaf is not None} & set(
                 seen
             )

@@ -45,6 +45,10 @@ _WORDING = {
         "Frozen weights get state of their own, or their gradients can make a step be skipped",
         "Put optax.partition outermost, and the wrappers inside the group that is trained.",
     ),
+    "not-narrowed": (
+        "quantize_state saves nothing on state that does not have the parameters' structure",
+        "Put it inside the stage that reshapes them, as in optax.flatten(quantize_state(tx)).",
+    ),
     "lost-updates": (
         "Rounding drops at least half of the first step's updates",
         "For half-precision weights use mixed_precision(tx); otherwise raise the learning rate.",

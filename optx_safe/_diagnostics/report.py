@@ -18,7 +18,8 @@ class Report:
         param_bytes: The size of the parameters.
         state_bytes: The size of the whole state, counters included.
         leaves: One entry for each array in the parameters.
-        findings: Empty if nothing is wrong.
+        findings: What is wrong.
+        unchecked: What could not be checked, and why.
     """
 
     optimizer: str
@@ -27,6 +28,7 @@ class Report:
     state_bytes: int
     leaves: tuple[Leaf, ...]
     findings: tuple[Finding, ...]
+    unchecked: tuple[str, ...] = ()
 
     @property
     def state_bytes_per_weight(self) -> float:
@@ -44,4 +46,4 @@ class Report:
             f"{self.weights:,} weights in {display.size_text(self.param_bytes)}; state "
             f"{display.size_text(self.state_bytes)}, {self.state_bytes_per_weight:.2f} B/weight"
         )
-        return display.Page(self.optimizer, totals, self.leaves, self.findings)
+        return display.Page(self.optimizer, totals, self.leaves, self.findings, self.unchecked)

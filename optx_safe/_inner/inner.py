@@ -1,7 +1,6 @@
 """How every wrapper starts and runs the transformation inside it."""
 
-import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx_safe._base.by_value import describe
-from optx_safe._base.dtypes import dtype_of, from_record, is_array, is_half, shape_of
+from optx_safe._base.boxes import unboxed
+from optx_safe._base.by_value import Transformation, describe
+from optx_safe._base.dtypes import dtype_of, is_array
 from optx_safe._base.errors import MismatchError
 from optx_safe._base.trees import (
     Leaves,
@@ -23,7 +23,6 @@ from optx_safe._base.trees import (
 )
 from optx_safe._contract import checks, keywords
 from optx_safe._contract.checks import ErrorWording
-from optx_safe._contract.expected_grads import rounding_stages
 from optx_safe._contract.step import LeafStep, Step
 from optx_safe._contract.wordings import STATE
 from optx_safe._numerics import devices
@@ -58,7 +57,7 @@ _STATE_FOR_GRADS = STATE._replace(
 )
 
 
-_SCRATCH = object()
+_SUM = object()
 
 
 class Inner:
@@ -71,14 +70,15 @@ class Inner:
         if isinstance(tx, optax.MultiSteps):
             tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)  # pyright: ignore[reportArgumentType]
         self.who = who
-        self.stage = f"{who}, around {describe(tx)}"
+        self.label = f"{who}, around {describe(tx)}"
+        self.is_ours = isinstance(tx, Transformation)
         self.tx = optax.with_extra_args_support(tx)
 
-    def init(self, params: Tree, *, exact: bool = False) -> Tree:
-        """The inner state. Frozen leaves are hidden from it. Unless `exact`, no type is weak."""
+    def init(self, params: Tree, *, uncast: bool = False) -> Tree:
+        """The inner state. Frozen leaves are hidden from it. Unless `uncast`, no type is weak."""
         params = trainable(params)
         state = self.tx.init(params)
-        if not exact:
+        if not uncast:
             state = jax.tree.map(_strong, state)
         if not devices.traced_on_mesh(params):
             return state
@@ -87,62 +87,42 @@ class Inner:
         def beside_its_weight(i: int, part: Tree) -> Tree:
             return jax.tree.map(lambda leaf: devices.sharded_like(leaf, weights[i]), part)
 
-        return self.map_owned(beside_its_weight, params, state)
+        return ownership.map_owned(beside_its_weight, params, state)
 
-    def map_owned(self, function: Callable[..., Any], params: Tree, *states: Tree) -> Tree:
-        """Replaces each per-parameter part of a state by `function(leaf index, *parts)`."""
-        return ownership.map_owned(function, self.tx.init, params, *states)
-
-    def owned_leaves(self, params: Tree, state: Tree) -> list[Leaves]:
-        """For each parameter, the leaves of `state` that belong to it."""
-        owned: list[Leaves] = [[] for _ in flatten(params)[0]]
-        self.map_owned(lambda i, part: owned[i].extend(jax.tree.leaves(part)), params, state)
-        return owned
-
-    def update(self, step: Step, state: Tree, *, exact: bool = False) -> tuple[Leaves, Tree]:
-        """One inner step. With `exact`, nothing is cast, so update dtypes must match too."""
-        run = functools.partial(self._run, step, state, exact)
-        if not any(leaf.left_out for leaf in step.leaves):
-            return run(step.grads, step.keywords)
-        with contextlib.suppress(Exception):
-            return run(step.grads, step.keywords)
-        # Many of Optax's stages fail on `None`. They get zeros, and ours among them are told.
-        paths = zip(key_paths(step.tree(step.grads)), step.leaves, strict=True)
-        left_out = keywords.LeftOut(frozenset(path for path, leaf in paths if leaf.left_out))
-        told = {keywords.LEFT_OUT: left_out} if walk.outermost(state) else {}
-        return run(self._with_zeros(step, state), {**step.keywords, **told})
-
-    def check_state(self, state: Tree, new_state: Tree) -> None:
-        checks.require_alike(self.stage, _RETURNED_STATE, new_state, state)
-
-    def check_updates(self, updates: Tree, params: Tree) -> None:
-        checks.require_alike(self.stage, _RETURNED_UPDATES, updates, params)
-
-    def _run(
-        self, step: Step, state: Tree, exact: bool, grads: Leaves, extra_args: keywords.Keywords
-    ) -> tuple[Leaves, Tree]:
+    def update(self, step: Step, state: Tree, *, uncast: bool = False) -> tuple[Leaves, Tree]:
+        """One inner step. With `uncast`, nothing is cast, so update dtypes must match too."""
+        stands_in = not self.is_ours and any(leaf.left_out for leaf in step.leaves)
+        shown, shown_state = _with_zeros(step, state) if stands_in else (step, state)
         try:
-            updates, new_state = self.tx.update(step.tree(grads), state, step.params, **extra_args)
+            updates, new_state = self.tx.update(
+                shown.tree(shown.grads), shown_state, shown.params, **shown.keywords
+            )
         except MismatchError:
             raise
         except Exception:
-            self._blame_inputs(step, grads, state)
+            self._blame_inputs(shown, state)
             raise
-        if any(leaf.left_out for leaf in step.leaves):
-            new_state = self._restore_left_out(step, state, new_state)
         try:
-            leaves = self._checked_updates(step, updates, exact)
+            leaves = self._checked_updates(step, updates, uncast)
             self.check_state(state, new_state)
         except MismatchError:
-            self._blame_inputs(step, grads, state)
+            self._blame_inputs(shown, state)
             raise
-        return leaves, new_state if exact else jax.tree.map(_strong, new_state)
+        if stands_in:
+            new_state = _map_left_out(lambda new, old: old, step, new_state, state)
+        return leaves, new_state if uncast else jax.tree.map(_strong, new_state)
 
-    def _checked_updates(self, step: Step, updates: Tree, exact: bool) -> Leaves:
-        checks.require_structure(self.stage, _RETURNED_UPDATES, updates, step.tree(step.grads))
+    def check_state(self, state: Tree, new_state: Tree) -> None:
+        checks.require_alike(self.label, _RETURNED_STATE, new_state, state)
+
+    def check_updates(self, updates: Tree, params: Tree) -> None:
+        checks.require_alike(self.label, _RETURNED_UPDATES, updates, params)
+
+    def _checked_updates(self, step: Step, updates: Tree, uncast: bool) -> Leaves:
+        checks.require_structure(self.label, _RETURNED_UPDATES, updates, step.tree(step.grads))
 
         def expected(leaf: LeafStep, update: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype if exact else dtype_of(update))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype if uncast else dtype_of(update))
 
         leaves = step.map(
             lambda leaf, update: idle_update(leaf.grad) if update is None else update,
@@ -151,49 +131,67 @@ class Inner:
         self.check_updates(step.tree(leaves), step.tree(step.map(expected, leaves)))
         return leaves
 
-    def _blame_inputs(self, step: Step, grads: Leaves, state: Tree) -> None:
+    def _blame_inputs(self, step: Step, state: Tree) -> None:
         """After a failure: raises if the state never fitted, so that the stage is not blamed."""
-        like, wording = (
-            (step.params, STATE) if step.has_params else (step.tree(grads), _STATE_FOR_GRADS)
-        )
+        like, wording = step.params, STATE
+        if not step.has_params:
+            like, wording = step.tree(step.grads), _STATE_FOR_GRADS
         try:
             expected = abstract_call(self.init, like)
-        except Exception:
+        except Exception:  # There is nothing to add, and the caller raises the first error.
             return
         try:
             checks.require_alike(self.who, wording, state, expected)
         except MismatchError as error:
             raise error from None
 
-    def _with_zeros(self, step: Step, state: Tree) -> Leaves:
-        likes = [leaf.param for leaf in step.leaves]
-        if not step.has_params:
-            owned = self.owned_leaves(step.tree(step.grads), state)
-            likes = [max(own, key=lambda x: len(shape_of(x)), default=None) for own in owned]
-        return [
-            jnp.zeros_like(like, leaf.grad_dtype)
-            if leaf.left_out and like is not None
-            else leaf.grad
-            for leaf, like in zip(step.leaves, likes, strict=True)
-        ]
 
-    def _restore_left_out(self, step: Step, state: Tree, new_state: Tree) -> Tree:
-        """Gives each leaf that has no gradient its old state back, but not its old sum.
+def _with_zeros(step: Step, state: Tree) -> tuple[Step, Tree]:
+    """Many of Optax's stages fail on a `None` gradient, so a foreign stage never gets one.
 
-        A sum may hold a closed window, and it is its own stage that knows when to clear it.
-        """
+    It sees zeros as that leaf's gradient, state and weight, which therefore enter no norm. Our
+    stages inside it are told which leaves these are.
+    """
+    grads = step.tree(step.grads)
+    owned = ownership.owned_leaves(grads, state)
+    # A function among the keywords, as for a line search, may evaluate the weights.
+    keeps_weights = any(map(callable, step.keywords.values()))
 
-        def without_sums(node: walk.Node) -> Any:
-            if not (field := node.stage.sums):
-                return node.state
-            marked = map_leaves(lambda _: _SCRATCH, getattr(node.state, field))
-            return node.state._replace(**{field: marked})
+    def stand_in(leaf: LeafStep, own: Leaves) -> LeafStep:
+        like = max(own, key=jnp.size, default=None) if leaf.param is None else leaf.param
+        if not leaf.left_out or like is None:
+            return leaf
+        param = leaf.param if keeps_weights else optax.tree.zeros_like(leaf.param)
+        return dataclasses.replace(leaf, grad=jnp.zeros_like(like, leaf.grad_dtype), param=param)
 
-        def choose(i: int, new: Tree, old: Tree) -> Tree:
-            return old if step.leaves[i].left_out and old is not _SCRATCH else new
+    shown = step.with_leaves(map(stand_in, step.leaves, owned))
+    if walk.outermost(state):
+        pairs = zip(key_paths(grads), step.leaves, strict=True)
+        left_out = keywords.LeftOut(frozenset(path for path, leaf in pairs if leaf.left_out))
+        shown = shown.with_keywords(**{keywords.LEFT_OUT: left_out})
+    return shown, _map_left_out(lambda part, _: optax.tree.zeros_like(part), step, state, state)
 
-        old_state = walk.map_nodes(without_sums, state)
-        return self.map_owned(choose, step.tree(step.grads), new_state, old_state)
+
+def _map_left_out(
+    function: Callable[[Tree, Tree], Tree], step: Step, state: Tree, old: Tree
+) -> Tree:
+    """Maps the state of each leaf that has no gradient, but for its sum in a window.
+
+    A sum may hold a closed window, and it is its own stage that knows when to clear it.
+    """
+
+    def with_marked_sums(node: walk.Node) -> Any:
+        if not node.stage.window:
+            return node.state
+        marked = map_leaves(lambda _: _SUM, node.sums)
+        return node.state._replace(**{node.stage.window.sums: marked})
+
+    def visit(i: int, part: Tree, was: Tree) -> Tree:
+        changes = step.leaves[i].left_out and unboxed(was) is not _SUM
+        return function(part, was) if changes else part
+
+    marked = walk.map_nodes(with_marked_sums, old)
+    return ownership.map_owned(visit, step.tree(step.grads), state, marked)
 
 
 def _strong(leaf: Any) -> Any:
@@ -201,13 +199,3 @@ def _strong(leaf: Any) -> Any:
         is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct) and jax.typeof(leaf).weak_type
     )
     return jnp.asarray(leaf, dtype_of(leaf)) if weak else leaf
-
-
-def refuse_rounding_inside(who: str, inner_state: Tree) -> None:
-    """For wrappers whose float32 result would be rounded on its way into a stage that widens."""
-    for _, stage in rounding_stages(inner_state):
-        if any(map(is_half, from_record(stage.dtypes) + from_record(stage.grad_dtypes))):
-            raise ValueError(
-                f"{who}: {stage.name} is inside it, so gradients would be rounded to half "
-                f"precision on the way there.\nSwap the two: {stage.name}({who}(tx, ...))."
-            )

@@ -22,27 +22,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx_safe._base.by_value import public_path
-from optx_safe._base.dtypes import FLOAT32, INT32, Dtype
+from optx_safe._base.coded import Codes, is_codes
+from optx_safe._base.dtypes import FLOAT32, INT32, Dtype, dtype_of, shape_of
 from optx_safe._base.trees import Shape
 from optx_safe._numerics import devices, noise
 
 _SHORTEST_ROW = 32
-# The least and the most mantissa bits. A signed row takes one more at least.
+# The least and the most mantissa bits. A signed row usually takes one more at least.
 _MANTISSA = {8: (2, 6), 16: (7, 14)}
 _COARSE = 21  # The bits of a float32 below its first two mantissa bits.
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
-
-
-@public_path
-class Codes(NamedTuple):
-    """An array of state that `quantize_state` has narrowed."""
-
-    codes: dict[str, Any]
-    """One array of the original shape. Its key, such as `"float32_in_8_bits"`, puts the setting
-    into the structure, where no checkpoint library can cast it away."""
-    header: Any
-    """One for each row."""
 
 
 class _Row(NamedTuple):
@@ -51,10 +40,6 @@ class _Row(NamedTuple):
     shift: jax.Array  # The bits of a float32 that a code leaves out.
     offset: jax.Array
     largest: jax.Array  # The mask of a code's magnitude.
-
-
-def is_codes(node: object) -> bool:
-    return isinstance(node, Codes)
 
 
 def key_for(dtype: Dtype, bits: int) -> str:
@@ -66,17 +51,25 @@ def dtype_and_bits(stored: Codes) -> tuple[Dtype, int]:
     return jnp.dtype(name), int(bits)
 
 
+def abstract(stored: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of an array, or of what codes stand for."""
+    if not is_codes(stored):
+        return jax.ShapeDtypeStruct(shape_of(stored), dtype_of(stored))
+    (code,) = stored.codes.values()
+    return jax.ShapeDtypeStruct(shape_of(code), dtype_and_bits(stored)[0])
+
+
 def widest_step(stored: Codes) -> float:
     """The most by which neighbouring codes differ, as a share of their value."""
     return 2.0 ** -_MANTISSA[dtype_and_bits(stored)[1]][0]
 
 
-def header_shape(shape: Shape) -> Shape:
+def _row_axes(shape: Shape) -> tuple[int, ...]:
     """A row is the last axis, and those before it for as long as it is short."""
     kept = max(len(shape) - 1, 0)
     while kept and math.prod(shape[kept:]) < _SHORTEST_ROW:
         kept -= 1
-    return shape[:kept] + (1,) * (len(shape) - kept)
+    return tuple(range(kept, len(shape)))
 
 
 def _largest(signed: jax.Array, bits: int) -> jax.Array:
@@ -95,26 +88,36 @@ def _as_bits(values: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="bits")
 def header_for(values: jax.Array, like: jax.Array, *, bits: int) -> jax.Array:
-    """The header of `values`, shaped like `like`."""
+    """The header of `values`. `like` is their last one, from which it takes its shape and a hint.
+
+    A signed row gives up a mantissa bit for range if it would otherwise lose more than one value
+    in 128. The smallest value alone is no guide, since some momentum is always crossing zero.
+    """
+    least, most = _MANTISSA[bits]
     floats = _as_bits(values)
     magnitude = floats & _MAGNITUDE
     magnitude = jnp.where(magnitude < _INFINITY, magnitude, 0)
+    # One pass cannot count against the top that it is still looking for, so the last one serves.
+    reach = (2 ** (bits - 1) - 4) >> (least - 1)
+    bottom = ((like.astype(INT32) >> 4) - reach) << _COARSE
+    votes = jnp.where(magnitude < bottom, np.float32(127), np.float32(-1))
     # Less 1, zero wraps round to the top, and so cannot be the smallest.
     terms = (magnitude, -((magnitude - 1) & _MAGNITUDE), (floats >> 31) & magnitude)
     axes = [axis for axis, size in enumerate(like.shape) if size == 1]
-    found = devices.maxima(terms, (0, -_MAGNITUDE, 0), axes, like)
-    high, low, negative = found[0], -found[1], found[2]
+    high, low, negative, tally = devices.maxima_and_sum(
+        terms, (0, -_MAGNITUDE, 0), jnp.where(magnitude == 0, 0, votes), axes, like
+    )
 
     signed = (negative != 0).astype(INT32)
     top = jnp.minimum((high + (2**_COARSE - 1)) >> _COARSE, (_INFINITY >> _COARSE) - 1)
-    span = jnp.maximum(top - (low >> _COARSE), 1)
+    span = jnp.maximum(top - (-low >> _COARSE), 1)
     # The most mantissa bits with which the codes reach from the top down to the smallest value.
     room = _largest(signed, bits) - 3
     mantissa = 2 + lax.clz(span) - lax.clz(room)
     mantissa -= (span << jnp.maximum(mantissa - 2, 0) > room).astype(INT32)
-    least, most = _MANTISSA[bits]
-    mantissa = jnp.clip(mantissa, least + signed, most)
-    return (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
+    mantissa = jnp.clip(mantissa, least + jnp.where(tally > 0, 0, signed), most)
+    header = (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
+    return devices.resharded_like(header, like)
 
 
 @functools.partial(jax.jit, static_argnames="bits")
@@ -134,6 +137,17 @@ def encode(
     )
     code = jnp.where(magnitude == 0, 0, code | (floats >> 31 & ~row.largest))
     return Codes({key_for(values.dtype, bits): code.astype(f"uint{bits}")}, header)
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def first_codes(values: jax.Array, like: jax.Array | None, seeds: jax.Array, *, bits: int) -> Codes:
+    """`encode` for values that have no last header. `like` may give a header's layout."""
+    # Under `jit`, XLA would spend minutes folding the header of a large constant.
+    values = jnp.where(lax.optimization_barrier(True), values, 0)
+    if like is None:
+        like = jnp.zeros_like(values, jnp.uint16).max(_row_axes(values.shape), keepdims=True)
+    header = header_for(values, header_for(values, like, bits=bits), bits=bits)
+    return encode(values, header, seeds, None, bits=bits)
 
 
 @jax.jit

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optx_safe._base.dtypes import Dtype, as_array, dtype_of, is_numeric, is_traced, shape_of
+from optx_safe._base.dtypes import (
+    Dtype,
+    as_array,
+    dtype_of,
+    is_numeric,
+    is_traced,
+    shape_of,
+    widened,
+)
 from optx_safe._base.trees import Tree, map_leaves
 
 Axes = tuple[Hashable, ...]
@@ -41,6 +49,11 @@ def full_of_type(like: Any, value: Any) -> jax.Array:
     sharding = kind.sharding if kind.sharding.mesh.explicit_axes else None
     filled = lax.full(kind.shape, value, kind.dtype, sharding=sharding)
     return varying(filled, tuple(varying_axes(like)))
+
+
+def wide_zeros(like: Any) -> jax.Array:
+    """The start of a sum of gradients."""
+    return full_of_type(like, 0).astype(widened(like.dtype))
 
 
 def _on_mesh(params: Tree) -> Any:
@@ -157,18 +170,32 @@ def replica_axes(value: jax.Array, shared: jax.Array, declared: Axes) -> Axes:
     return tuple(dict.fromkeys(axes))
 
 
-def maxima(
-    terms: Sequence[jax.Array], lowest: Sequence[int], axes: Sequence[int], like: jax.Array
+def on_one_device(arrays: Tree) -> bool:
+    return mesh_of(arrays).size <= 1
+
+
+def maxima_and_sum(
+    terms: Sequence[jax.Array],
+    lowest: Sequence[int],
+    summand: jax.Array,
+    axes: Sequence[int],
+    like: jax.Array,
 ) -> list[jax.Array]:
-    """The largest of each term along `axes`, on all devices that share `like`."""
+    """The largest of each term, then the sum, along `axes` and all devices that share `like`."""
+
+    def combined(a: Any, b: Any) -> Any:
+        return (*map(lax.max, a[:-1], b[:-1]), a[-1] + b[-1])
+
     if mesh_of(terms).empty:  # One pass. On a mesh, XLA would gather its partial results.
-        starts = tuple(jnp.asarray(low, terms[0].dtype) for low in lowest)
-        found = lax.reduce(tuple(terms), starts, lambda a, b: tuple(map(lax.max, a, b)), axes)
+        operands = (*terms, summand)
+        starts = tuple(map(jnp.asarray, (*lowest, 0), (x.dtype for x in operands)))
+        found = lax.reduce(operands, starts, combined, axes)
     else:
-        found = [term.max(axes) for term in terms]
-    found = [jnp.expand_dims(one, axes) for one in found]
-    across = replica_axes(found[0], like, ())
-    return lax.pmax(found, across) if across else found
+        found = [*(term.max(axes) for term in terms), summand.sum(axes)]
+    *maxima, total = (jnp.expand_dims(one, axes) for one in found)
+    if across := replica_axes(total, like, ()):
+        return [*lax.pmax(maxima, across), lax.psum(total, across)]
+    return [*maxima, total]
 
 
 def on_any(flag: jax.Array, axes: Axes) -> jax.Array:

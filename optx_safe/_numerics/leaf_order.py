@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optx_safe._base.dataflow import unseen
 from optx_safe._base.dtypes import is_traced
-from optx_safe._numerics.devices import mesh_of
+from optx_safe._numerics.devices import on_one_device
 
 _WORTH_WAITING = 2**16  # Weights in a leaf.
 
@@ -42,11 +43,12 @@ def never(x: jax.Array) -> jax.Array:
 
 
 def _takes_turns(leaf: jax.Array) -> bool:
-    # Waiting reads one element of another leaf, which on a mesh would be communication.
+    # Waiting reads one element of another leaf, which across devices would be communication.
     large = isinstance(leaf.size, int) and leaf.size >= _WORTH_WAITING  # Not if it is symbolic.
-    return large and is_traced(leaf) and mesh_of(leaf).empty
+    return large and is_traced(leaf) and on_one_device(leaf)
 
 
+@unseen
 @jax.jit
 def _after(result: jax.Array) -> jax.Array:
     # To read one element, XLA would compute it a second time from the inputs. It cannot do that

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optx_safe._base.dataflow import unseen
 from optx_safe._base.dtypes import FLOAT32, widened
 from optx_safe._base.trees import Tree
 from optx_safe._numerics import devices
@@ -13,6 +14,7 @@ _SCALES = (1.0, 2.0**-96)
 _LARGEST = float(jnp.finfo(FLOAT32).max)
 
 
+@unseen
 @jax.jit
 def _squares(array: jax.Array) -> jax.Array:
     array = devices.reduced(jnp.asarray(array))

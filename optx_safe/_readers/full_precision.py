@@ -98,22 +98,19 @@ def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
         return param
 
     def renewed(node: walk.Node) -> Any:
-        if not (field := node.stage.residuals):
+        if not node.stage.rounding:
             return node.state
-        new = jax.tree.map_with_path(lambda path, _: residuals[path], getattr(node.state, field))
-        return node.state._replace(**{field: new})
+        new = jax.tree.map_with_path(lambda path, _: residuals[path], node.residuals)
+        return node.state._replace(**{node.stage.rounding.residuals: new})
 
     params = jax.tree.map_with_path(split, wide)
     return params, walk.map_nodes(renewed, state)
 
 
 def _residuals(who: str, state: Tree, params: Tree) -> dict[Path, Any]:
-    found = {
-        path: residual
-        for own, stage in walk.nodes(state)
-        if stage.residuals
-        for path, residual in jax.tree.leaves_with_path(getattr(own, stage.residuals))
-    }
+    found = {}
+    for node in walk.nodes(state):
+        found |= dict(jax.tree.leaves_with_path(node.residuals))
     leaves = by_path(params)
     if missing := [(path_name(path), "missing") for path in found if leaves.get(path) is None]:
         raise StructureError(

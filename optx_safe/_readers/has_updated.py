@@ -13,7 +13,8 @@ def has_updated(state: optax.OptState) -> jax.Array:
     It is false after an idle micro-step or a skipped step, at any depth of chains and wrappers,
     `optax.MultiSteps` and `optax.apply_if_finite` included. In `optax.partition`, one group that
     stepped is enough; groups with no state, such as `optax.set_to_zero()`, do not count. An
-    optimizer that never skips has always updated.
+    optimizer that never skips has always updated. That `optax.apply_if_finite` has given up and
+    stepped shows only in a NaN or inf in the state inside it, so plain SGD hides it.
 
     Returns:
         A boolean array of shape `()`.

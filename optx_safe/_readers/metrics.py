@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx_safe._base.boxes import unboxed
 from optx_safe._base.dtypes import shape_of
 from optx_safe._base.trees import Tree, path_name
 from optx_safe._stages import walk
@@ -39,6 +40,7 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
         True 1 0 0.5
     """
     found: dict[str, jax.Array] = {}
+    state = unboxed(state)
     _collect_group(found, "", state, walk.stepped(state))
     return found
 
@@ -56,7 +58,7 @@ def _collect_group(found: dict[str, jax.Array], prefix: str, state: Tree, update
                     inside = reached & walk.stepped(node.inner)
                     _collect_group(found, f"{prefix}{label}/", node.inner, inside)
                 continue
-            stage, own = node.stage, {k: _scalar(v) for k, v in node.stage.metrics().items()}
+            stage, own = node.stage, {k: jnp.asarray(v) for k, v in node.stage.metrics().items()}
             # A stage that only skips passes on the steps that reach it, less its skips.
             passed = steps - own["skipped"] if steps is not None and "skipped" in own else steps
             if (passed := own.pop("steps", passed)) is not None:
@@ -80,11 +82,6 @@ def _collect_group(found: dict[str, jax.Array], prefix: str, state: Tree, update
                 _put(found, f"{prefix}{name}{suffix}", jnp.asarray(leaf))
 
 
-def _scalar(value: Tree) -> jax.Array:
-    """Without the box that NNX puts around it."""
-    return jnp.asarray(jax.tree.leaves(value)[0])
-
-
 def _put(found: dict[str, jax.Array], name: str, value: jax.Array) -> None:
     names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
     found[next(free for free in names if free not in found)] = value
@@ -99,4 +96,4 @@ def _optax_counts(state: Tree) -> list[jax.Array]:
         )
 
     parts = jax.tree.leaves(state, is_leaf=lambda part: walk.is_node(part) or counts(part))
-    return [_scalar(part.count) for part in parts if counts(part)]
+    return [jnp.asarray(part.count) for part in parts if counts(part)]

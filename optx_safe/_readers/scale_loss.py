@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx_safe._base.boxes import unboxed
 from optx_safe._base.dtypes import dtype_of, widened
 from optx_safe._stages import walk
 
@@ -30,4 +31,4 @@ def scale_loss(loss: jax.typing.ArrayLike, state: optax.OptState) -> jax.Array:
             "Wrap the whole optimizer in loss_scaling once, and call scale_loss(loss, state)."
         )
     dtype = widened(dtype_of(loss))
-    return jnp.asarray(loss, dtype) * jnp.asarray(found[0], dtype)
+    return jnp.asarray(loss, dtype) * jnp.asarray(unboxed(found[0]), dtype)

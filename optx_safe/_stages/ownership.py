@@ -7,74 +7,130 @@ from typing import Any
 import jax
 import optax
 
-from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_numeric
-from optx_safe._base.trees import Path, Tree, by_path, flatten, is_none, key_paths
+from optx_safe._base.boxes import children, holds_one, is_box, unboxed
+from optx_safe._base.coded import is_codes
+from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_numeric, is_trainable, shape_of
+from optx_safe._base.trees import Leaves, Path, Tree, by_path, flatten, is_none
 from optx_safe._stages import walk
 from optx_safe._stages.walk import Node
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Slot:
-    """Stands for one parameter. It has no leaves, so `init` copies it into the state untouched."""
+    """Stands where a state has something for one parameter, or masks some (`None`)."""
 
-    index: int
+    index: int | None
 
 
-def map_owned(
-    function: Callable[..., Any],
-    init: Callable[[Tree], Tree],
-    params: Tree,
-    state: Tree,
-    *rest: Tree,
-) -> Tree:
+_NO_MIRROR = object()
+
+
+def map_owned(function: Callable[..., Any], params: Tree, state: Tree, *rest: Tree) -> Tree:
     """Replaces each per-parameter part of `state` by `function(leaf index, part, *rest)`.
 
-    This is the probe of `optax.tree.map_params`, but with one placeholder for each leaf: functions
-    that label or mask a tree then still find its containers, and each part shows its owner.
+    A part belongs to a parameter if it stands in its place, in a tree with the containers of
+    `params`. A box is handed over with its content.
     """
 
     def visit(slot: Any, part: Any, *others: Any) -> Any:
-        owned = isinstance(slot, _Slot) and not _is_masked(part)
+        owned = isinstance(slot, _Slot) and slot.index is not None
         return function(slot.index, part, *others) if owned else part
 
-    def is_slot(node: Any) -> bool:
-        return isinstance(node, _Slot) or node is None
-
-    leaves, treedef = flatten(params)
-    try:
-        probe = init(treedef.unflatten(map(_Slot, range(len(leaves)))))
-        flatten_up_to = jax.tree.structure(probe, is_leaf=is_slot).flatten_up_to
-        flatten_up_to(state)
-    except Exception:  # This `init` computes with its leaves, or labels them one by one.
-        probe = _slots_by_structure(state, params)
-    return jax.tree.map(visit, probe, state, *rest, is_leaf=is_slot)
+    return jax.tree.map(visit, _with_slots(state, params), state, *rest, is_leaf=is_none)
 
 
-def _slots_by_structure(state: Tree, params: Tree) -> Tree:
-    """`state` with slots in each subtree that has the very structure of `params`."""
-    index = {path: i for i, path in enumerate(key_paths(params))}
+def owned_leaves(params: Tree, state: Tree, *instead: Tree) -> list[Leaves]:
+    """For each parameter, its leaves in `state`, or those in the same places `instead`."""
+    owned: list[Leaves] = [[] for _ in flatten(params)[0]]
+    map_owned(
+        lambda i, *parts: owned[i].extend(jax.tree.leaves(parts[-1])), params, state, *instead
+    )
+    return owned
 
-    def with_slots(part: Any) -> Any:
-        if _mirrored(part, index) is None:
+
+def owners(params: Tree, state: Tree) -> list[int | None]:
+    """For each leaf of `state`, the index of its parameter, if it has one."""
+    leaves, treedef = jax.tree.flatten(state)
+    found: list[int | None] = [None] * len(leaves)
+    for owner, indices in enumerate(
+        owned_leaves(params, state, treedef.unflatten(range(len(leaves))))
+    ):
+        for i in indices:
+            found[i] = owner
+    return found
+
+
+def _with_slots(state: Tree, params: Tree, enter_groups: bool = True) -> Tree:
+    weights, treedef = flatten(params)
+    slots = treedef.unflatten(map(_Slot, range(len(weights))))
+    slots = jax.tree.map(lambda x: unboxed(x) if holds_one(x) else x, slots, is_leaf=holds_one)
+
+    def fits(part: Any) -> bool:
+        # A bare parameter has no containers to go by. It owns no counter, key or stray scalar.
+        if not isinstance(slots, _Slot) or is_codes(part) or _is_masked(part):
+            return _is_one_array(part)
+        if is_box(part):
+            return fits(children(part)[0][0])
+        return is_trainable(dtype_of(part)) and bool(shape_of(part) or not shape_of(weights[0]))
+
+    def search(part: Any) -> Any:
+        if node := walk.node_of(part):
+            return in_stage(node) if enter_groups or not node.is_group else part
+        if (found := _mirror(part, slots, fits)) is not _NO_MIRROR:
+            return found
+        if _is_one_array(part):
             return part
-        return jax.tree.map_with_path(lambda path, _: _Slot(index[path]), part, is_leaf=is_none)
+        inside, container = children(part)
+        searched = container.unflatten(map(search, inside))
+        if isinstance(slots, _Slot) or _slots_in(searched) or walk.outermost(part):
+            return searched
+        # Some optimizers keep a small tree for each parameter, as SM3 does.
+        found = _mirror(part, slots, _is_no_counter) if jax.tree.leaves(part) else _NO_MIRROR
+        return searched if found is _NO_MIRROR else found
 
-    return jax.tree.map(with_slots, state, is_leaf=lambda part: _mirrored(part, index) is not None)
+    def in_stage(node: Node) -> Any:
+        fields = {node.stage.inner: search(node.inner)} if node.stage.inner else {}
+        for name in node.stage.per_param:
+            found = _mirror(getattr(node.state, name), slots, _is_one_array)
+            if found is not _NO_MIRROR:
+                fields[name] = found
+        return node.state._replace(**fields)
+
+    return search(state) if weights else state
+
+
+def _mirror(part: Any, slots: Tree, fits: Callable[[Any], bool]) -> Any:
+    """`part` with slots in the parameters' places, if it has their containers."""
+    if _is_masked(part):
+        return _Slot(None)
+    if isinstance(slots, _Slot):
+        return slots if fits(part) else _NO_MIRROR
+    (inside, container), (wanted, their_container) = children(part), children(slots)
+    if container != their_container:
+        return _NO_MIRROR
+    mirrored = []
+    for child, child_slots in zip(inside, wanted, strict=True):
+        mirrored.append(_mirror(child, child_slots, fits))
+        if mirrored[-1] is _NO_MIRROR:
+            return _NO_MIRROR
+    return container.unflatten(mirrored)
+
+
+def _slots_in(tree: Tree) -> list[_Slot]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, _Slot)]
 
 
 def _is_masked(part: Any) -> bool:
-    return isinstance(part, optax.MaskedNode)
+    return isinstance(unboxed(part) if is_box(part) else part, optax.MaskedNode)
 
 
-def _mirrored(part: Any, paths: dict[Path, Any]) -> list[Path] | None:
-    """If `part` mirrors the parameters at `paths`, those of them that it does not mask."""
-    own = dict(jax.tree.leaves_with_path(part, is_leaf=lambda x: x is None or _is_masked(x)))
-    shown = [path for path, leaf in own.items() if not _is_masked(leaf)]
-    if not all(path in paths for path in shown) or (() in own and not shown):
-        return None
-    whole = all(any(path[:end] in own for end in range(len(path) + 1)) for path in paths)
-    return shown if whole else None
+def _is_one_array(part: Any) -> bool:
+    return part is None or is_codes(part) or is_box(part) or jax.tree_util.all_leaves([part])
+
+
+def _is_no_counter(part: Any) -> bool:
+    leaves = jax.tree.leaves(part)
+    return not leaves or any(shape_of(leaf) or is_trainable(dtype_of(leaf)) for leaf in leaves)
 
 
 class SeenParams(tuple[Path, ...]):
@@ -85,24 +141,24 @@ class SeenParams(tuple[Path, ...]):
 
 def params_seen(state: Tree, params: Tree) -> list[tuple[Node, SeenParams]]:
     """Every node, outer before inner, with the parameters that reach it."""
-    leaves = by_path(params)
 
     def visit(state: Tree, seen: SeenParams) -> list[tuple[Node, SeenParams]]:
         found, level = [], walk.outermost(state)
-        shares = iter(_share_out([node for node in level if node.is_group], seen, leaves))
+        shares = iter(_share_out([node for node in level if node.is_group], seen, params))
         for node in level:
             own = next(shares) if node.is_group else seen
             found += [(node, own), *visit(node.inner, own)]
         return found
 
-    return visit(state, SeenParams(leaves))
+    return visit(state, SeenParams(by_path(params)))
 
 
-def _share_out(
-    groups: Sequence[Node], seen: SeenParams, leaves: dict[Path, Any]
-) -> list[SeenParams]:
+def _share_out(groups: Sequence[Node], seen: SeenParams, params: Tree) -> list[SeenParams]:
     """A group shows its leaves in any per-parameter state. The rest go by elimination."""
-    shown = [_shown_by(group.inner, leaves) for group in groups]
+    if not groups:
+        return []
+    leaves = by_path(params)
+    shown = [_shown_by(group.inner, params, list(leaves)) for group in groups]
     taken = {path for paths in shown if paths for path in paths}
     left = [path for path in seen if path not in taken]
     return [
@@ -111,19 +167,10 @@ def _share_out(
     ]
 
 
-def _shown_by(state: Tree, leaves: dict[Path, Any]) -> list[Path] | None:
-    for node in walk.outermost(state):
-        if node.is_group:
-            return None  # Whatever follows shows only a part.
-        for field in node.stage.per_param:
-            if (paths := _mirrored(getattr(node.state, field), leaves)) is not None:
-                return paths
-        if (paths := _shown_by(node.inner, leaves)) is not None:
-            return paths
-    if any(node.is_group for node in walk.nodes(state)):
-        return None
-    parts = jax.tree.leaves(state, is_leaf=lambda part: _mirrored(part, leaves) is not None)
-    return next((paths for part in parts if (paths := _mirrored(part, leaves)) is not None), None)
+def _shown_by(state: Tree, params: Tree, paths: list[Path]) -> list[Path] | None:
+    # A group inside this one would show only a part.
+    indices = {slot.index for slot in _slots_in(_with_slots(state, params, enter_groups=False))}
+    return [paths[i] for i in sorted(i for i in indices if i is not None)] if indices else None
 
 
 def _eliminate(

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from optx_safe._base.boxes import unboxed
 from optx_safe._base.trees import Tree
-from optx_safe._stages.stage import Stage, stage_of
+from optx_safe._stages import optax_stages
+from optx_safe._stages.stage import Stage
 
 _GROUP = Stage("masked", inner="inner_state")
 _GROUPS = jax.tree_util.GetAttrKey("inner_states")
@@ -25,22 +27,36 @@ class Node(NamedTuple):
         return self.stage is _GROUP
 
     @property
+    def sums(self) -> Tree:
+        return getattr(self.state, self.stage.window.sums) if self.stage.window else ()
+
+    @property
+    def residuals(self) -> Tree:
+        return getattr(self.state, self.stage.rounding.residuals) if self.stage.rounding else ()
+
+    @property
     def inner(self) -> Tree:
         return getattr(self.state, self.stage.inner) if self.stage.inner else ()
 
 
-def _node(state: Any) -> Node | None:
-    stage = _GROUP if isinstance(state, optax.MaskedState) else stage_of(state)
-    return None if stage is None else Node(state, stage)
+def node_of(state: Any) -> Node | None:
+    """One of our states, or that of one of Optax's wrappers, with its description."""
+    if not isinstance(state, tuple):
+        return None
+    if isinstance(state, optax.MaskedState):
+        return Node(state, _GROUP)
+    describe = getattr(type(state), "stage", None)
+    stage = describe(state) if callable(describe) else optax_stages.describe(state)
+    return Node(state, stage) if isinstance(stage, Stage) else None
 
 
 def is_node(state: Any) -> bool:
-    return isinstance(state, tuple) and _node(state) is not None
+    return node_of(state) is not None
 
 
 def outermost(state: Tree) -> list[Node]:
     """The nodes that no other node encloses, in the order in which they run."""
-    return [node for part in jax.tree.leaves(state, is_leaf=is_node) if (node := _node(part))]
+    return [node for part in jax.tree.leaves(state, is_leaf=is_node) if (node := node_of(part))]
 
 
 def labels(state: Tree) -> list[Any]:
@@ -65,7 +81,17 @@ def first(state: Tree, wanted: Callable[[Stage], Any]) -> list[Node]:
 
 
 def windows(state: Tree) -> list[Node]:
-    return first(state, lambda stage: stage.window)
+    """The outermost windows that obey `weight`, `flush` and `discard`."""
+    return first(state, lambda stage: stage.window and stage.window.obeys_keywords)
+
+
+def rounding_stages(state: Tree) -> list[Node]:
+    """The stages that take gradients in dtypes of their choice, and widen them themselves."""
+    return first(state, lambda stage: stage.rounding)
+
+
+def takes_rows(state: Tree) -> bool:
+    return any(stage.view == "rows" for _, stage in nodes(state))
 
 
 def map_outermost(
@@ -74,7 +100,7 @@ def map_outermost(
     """Rebuilds `state` from `on_node(node, *rest)` and, outside all nodes, `on_leaf`."""
 
     def visit(part: Any, *others: Any) -> Any:
-        node = _node(part)
+        node = node_of(part)
         return on_node(node, *others) if node else on_leaf(part, *others)
 
     return jax.tree.map(visit, state, *rest, is_leaf=is_node)
@@ -103,7 +129,7 @@ def stepped(state: Tree) -> Any:
     in_series, groups = [], []
     for node in outermost(state):
         if node.stage.ran:
-            in_series.append(node.stage.ran())
+            in_series.append(unboxed(node.stage.ran()))
         if not is_frozen_group(node):
             (groups if node.is_group else in_series).append(stepped(node.inner))
     if groups:

@@ -10,9 +10,9 @@ from optx_safe._base.dtypes import dtype_of
 from optx_safe._base.trees import Tree, map_leaves, record_of
 from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import check_wrapped_step, differentiated, is_per_example
-from optx_safe._contract.step import check_state_type, is_absent
+from optx_safe._contract.step import checked_state, is_absent
 from optx_safe._inner.inner import Inner
-from optx_safe._numerics import devices
+from optx_safe._inner.wrapper import checked_init
 from optx_safe._stages import walk
 from optx_safe._states import GuardState
 
@@ -41,27 +41,27 @@ def guard(inner: optax.GradientTransformation, *, name: str | None = None) -> Tr
     who = "guard" if name is None else f"guard {name!r}"
     wrapped = Inner(who, inner)
 
+    @checked_init
     def init(params: Tree) -> GuardState:
-        state = GuardState(wrapped.init(params, exact=True), record_of(differentiated(params)))
-        return devices.place(state, params)
+        return GuardState(wrapped.init(params, uncast=True), record_of(differentiated(params)))
 
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, GuardState]:
-        state = check_state_type(who, state, GuardState)
+        state = checked_state(who, state, GuardState)
         grads = jax.tree.map(_one_example, updates) if is_per_example(state) else updates
-        if params is not None and walk.first(state, lambda stage: stage.takes_rows):
+        if params is not None and walk.takes_rows(state):
             grads = sparse.as_dense(who, updates, params)
         step = check_wrapped_step(who, grads, state, differentiated(params), extra_args)
         if grads is not updates or isinstance(params, optax.LookaheadParams):
             updates, new = wrapped.tx.update(updates, state.inner_state, params, **extra_args)
             like = grads if params is None else params
-            found = sparse.as_dense(wrapped.stage, updates, like)
+            found = sparse.as_dense(wrapped.label, updates, like)
             found = map_leaves(lambda x, u: x if is_absent(u) else u, like, found)
             wrapped.check_updates(found, like)
             wrapped.check_state(state.inner_state, new)
         else:
-            steps, new = wrapped.update(step, state.inner_state, exact=True)
+            steps, new = wrapped.update(step, state.inner_state, uncast=True)
             updates = step.updates(steps)
         return updates, state._replace(inner_state=new)
 

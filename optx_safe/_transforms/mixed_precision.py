@@ -25,9 +25,10 @@ from optx_safe._base.dtypes import (
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of, spread_prefix, trainable, widen
 from optx_safe._contract import checks
-from optx_safe._contract.step import LeafStep, Step, check_state_type, check_step
+from optx_safe._contract.step import LeafStep, Step, check_step, checked_state
 from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
+from optx_safe._inner.wrapper import checked_init
 from optx_safe._numerics import compensation, devices, noise, stochastic
 from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._states import MixedPrecisionState
@@ -100,21 +101,21 @@ def mixed_precision(
             return {key_name: key_data}
         return key_data if rounding == "stochastic" else None
 
+    @checked_init
     def init(params: Tree) -> MixedPrecisionState:
         _refuse_unsigned(params)
-        state = MixedPrecisionState(
+        return MixedPrecisionState(
             residual=devices.buffers_like(params, stored) if compensates else None,
             rounding_key=packed(noise.key_data(key)),
             inner_state=wrapped.init(widen(trainable(params))),
             dtypes=record_of(params),
             grad_dtypes=to_record(_grad_dtypes(declared, params)),
         )
-        return devices.place(state, params)
 
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, MixedPrecisionState]:
-        state = check_state_type(_WHO, state, MixedPrecisionState)
+        state = checked_state(_WHO, state, MixedPrecisionState)
         if params is None:
             raise ValueError(
                 f"{_WHO}: `params` is missing, and rounding depends on the weights. "

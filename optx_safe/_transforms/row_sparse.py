@@ -1,6 +1,7 @@
 """Any element-wise optimizer on the touched rows of a table alone."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +13,21 @@ from optx_safe._base.dtypes import Record, cast, shape_of
 from optx_safe._base.errors import ShapeError, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
-from optx_safe._contract import sparse
+from optx_safe._contract import keywords, sparse
 from optx_safe._contract.expected_grads import check_wrapped_step
-from optx_safe._contract.step import LeafStep, Step, check_state_type
+from optx_safe._contract.step import LeafStep, Step, checked_state
+from optx_safe._inner import joins
 from optx_safe._inner.inner import Inner
-from optx_safe._numerics import devices, rows
-from optx_safe._stages import walk
+from optx_safe._inner.wrapper import checked_init
+from optx_safe._numerics import rows
+from optx_safe._stages import conflicts, ownership, walk
 from optx_safe._stages.stage import Stage
 
 _WHO = "row_sparse"
+_USE_ANOTHER = (
+    "Give the table an optimizer such as Adam or Adagrad with optax.partition, "
+    "or pass it a dense gradient."
+)
 
 
 @public_path
@@ -32,7 +39,13 @@ class RowSparseState(NamedTuple):
     dtypes: Record
 
     def stage(self) -> Stage:
-        return Stage(_WHO, inner="inner_state", dtypes=self.dtypes, takes_rows=True)
+        return Stage(
+            _WHO,
+            inner="inner_state",
+            dtypes=self.dtypes,
+            view="rows",
+            conflicts=(conflicts.WINDOW_INSIDE,),
+        )
 
 
 @by_value
@@ -45,10 +58,11 @@ def row_sparse(inner: optax.GradientTransformation) -> Transformation:
     `optx_safe.apply_updates` adds. Donate parameters and state, or `jit` copies the tables.
 
     Args:
-        inner: An Optax transformation whose state is element-wise, such as Adam or Adagrad.
+        inner: An Optax transformation that is element-wise, such as Adam or Adagrad. `update`
+            warns of one that takes a statistic of a table, as LAMB and Muon do.
 
     Raises:
-        ValueError: From `init`, if `inner` gathers gradients over several steps.
+        ValueError: If `inner` gathers gradients over several steps.
         ShapeError: From `update`, if a table's state has no rows, as Adafactor's.
 
     Examples:
@@ -61,25 +75,22 @@ def row_sparse(inner: optax.GradientTransformation) -> Transformation:
     """
     wrapped = Inner(_WHO, inner)
 
+    checked_calls: set[Any] = set()
+
+    @checked_init
     def init(params: Tree) -> RowSparseState:
-        inner_state, weights = wrapped.init(params), flatten(params)[0]
-        for _, stage in walk.first(inner_state, lambda stage: stage.sums):
-            raise ValueError(
-                f"{_WHO}: {stage.name} is inside it, but each micro-batch touches other rows.\n"
-                "Concatenate the Rows of a window into one step, or add them to an accumulator()."
-            )
-        if jax.tree.leaves(params):
-            inner_state = wrapped.map_owned(
-                lambda i, part: _unshared(part, weights[i]), params, inner_state
-            )
-        return devices.place(RowSparseState(inner_state, record_of(params)), params)
+        weights = flatten(params)[0]
+        inner_state = ownership.map_owned(
+            lambda i, part: _unshared(part, weights[i]), params, wrapped.init(params)
+        )
+        return RowSparseState(inner_state, record_of(params))
 
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, RowSparseState]:
-        state = check_state_type(_WHO, state, RowSparseState)
+        state = checked_state(_WHO, state, RowSparseState)
         given, treedef = jax.tree.flatten(updates, is_leaf=lambda x: x is None or is_rows(x))
-        tables = _tables(wrapped, state, treedef, given) if params is None else params
+        tables = _tables(state, treedef, given) if params is None else params
         step = check_wrapped_step(
             _WHO, sparse.as_dense(_WHO, updates, tables), state, params, extra_args
         )
@@ -102,8 +113,14 @@ def row_sparse(inner: optax.GradientTransformation) -> Transformation:
             return jax.tree.map(lambda a, b: rows.scatter(b, touched[i].indices, a), new, old)
 
         small = step.with_leaves(map(_on_rows, step.leaves, touched))
-        steps, new = wrapped.update(small, wrapped.map_owned(gathered, tables, state.inner_state))
-        new = wrapped.map_owned(scattered, tables, new, state.inner_state)
+        if walk.outermost(state.inner_state):
+            small = small.with_keywords(**{keywords.ON_ROWS: None})
+        small_state = ownership.map_owned(gathered, tables, state.inner_state)
+        steps, new = wrapped.update(small, small_state)
+        if (call := jax.tree.structure((updates, state))) not in checked_calls:
+            _check_joins(wrapped, small, small_state, touched)
+            checked_calls.add(call)  # An eager loop is traced for this only once.
+        new = ownership.map_owned(scattered, tables, new, state.inner_state)
         pairs = zip(treedef.flatten_up_to(small.updates(steps)), touched, strict=True)
         updates = treedef.unflatten(Rows(own.indices, u) if own else u for u, own in pairs)
         return updates, state._replace(inner_state=new)
@@ -119,11 +136,41 @@ def _on_rows(leaf: LeafStep, touched: Any) -> LeafStep:
     return dataclasses.replace(leaf, shape=grad.shape, grad=grad, given=grad, param=param)
 
 
-def _tables(inner: Inner, state: RowSparseState, treedef: Any, given: Leaves) -> Tree:
+def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> None:
+    def marked(i: int, part: Tree) -> Tree:
+        def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((joins.MARKED_ROWS, *leaf.shape[1:]), leaf.dtype)
+
+        return part if touched[i] is None else jax.tree.map(abstract, part)
+
+    def marked_leaf(i: int, leaf: LeafStep) -> LeafStep:
+        grad, param = marked(i, (leaf.grad, leaf.param))
+        shape = leaf.shape if grad is None else grad.shape
+        return dataclasses.replace(leaf, shape=shape, grad=grad, given=grad, param=param)
+
+    step = small.with_leaves(map(marked_leaf, range(len(touched)), small.leaves))
+    found = joins.find(inner, step, ownership.map_owned(marked, small.tree(small.grads), state))
+    paths = path_names(small.tree(small.grads))
+
+    def tables_among(indices: frozenset[int]) -> list[tuple[str, str]]:
+        return [(paths[i], "has Rows as its gradient") for i in sorted(indices) if touched[i]]
+
+    if tables := tables_among(found.steps):
+        headline = f"{inner.label}: it gathers gradients over steps, but each touches other rows"
+        raise ValueError(message(headline, tables, conflicts.WINDOW_INSIDE.remedy))
+    if tables := tables_among(found.rows):
+        headline = (
+            f"{inner.label}: it is not element-wise, so its step depends on which rows are listed, "
+            "and differs from the dense one"
+        )
+        warnings.warn(message(headline, tables, _USE_ANOTHER), stacklevel=4)
+
+
+def _tables(state: RowSparseState, treedef: Any, given: Leaves) -> Tree:
     """With no `params`, the state has to tell how many rows each table has."""
     tree = treedef.unflatten([0] * len(given))
     tables = []
-    for grad, owned in zip(given, inner.owned_leaves(tree, state.inner_state), strict=True):
+    for grad, owned in zip(given, ownership.owned_leaves(tree, state.inner_state), strict=True):
         if is_rows(grad) and not owned:
             raise ValueError(
                 f"{_WHO}: `params` is missing, and this state does not show the tables' sizes. "
@@ -163,7 +210,6 @@ def _require_rows(step: Step, i: int, part: Tree) -> None:
             message(
                 f"{_WHO}: this table's state is not element-wise, so it cannot be gathered by row",
                 [(path_names(step.tree(step.grads))[i], f"state {found}, table is {shape}")],
-                "Give the table an optimizer such as Adam or Adagrad with optax.partition, "
-                "or pass it a dense gradient.",
+                _USE_ANOTHER,
             )
         )

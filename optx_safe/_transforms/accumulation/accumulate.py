@@ -14,16 +14,25 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import BOOL, INT32, from_record, scalar_dtype, storage_dtype
 from optx_safe._base.trees import Tree, record_of
 from optx_safe._contract import keywords
-from optx_safe._contract.step import check_scalars, check_state_type, check_step
-from optx_safe._inner.inner import Inner, refuse_rounding_inside
+from optx_safe._contract.step import WIDEST_FLOAT, check_step, checked_state
+from optx_safe._inner import flushing
+from optx_safe._inner.inner import Inner
+from optx_safe._inner.wrapper import checked_init
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import count_if
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._states import AccumulateState
 from optx_safe._transforms.accumulation.micro_step import MicroStep
-from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, Window, entry
+from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, WeightedSum, entry
 
 _WHO = "accumulate"
+_SCALARS = {
+    "mini_step": INT32,
+    "gradient_step": INT32,
+    "dropped": INT32,
+    "total_weight": WIDEST_FLOAT,
+    "inner_ran": BOOL,
+}
 
 
 @by_value
@@ -81,15 +90,15 @@ def accumulate(
     stored = functools.partial(storage_dtype, requested=sum_dtype)
     replicas = None if axis_name is None else Replicas(_WHO, axis_name)
 
+    @checked_init
     def init(params: Tree) -> AccumulateState:
         inner_state, record = wrapped.init(params), record_of(params)
-        refuse_rounding_inside(_WHO, inner_state)
         local = {
             "dropped": jnp.zeros((), INT32),
             "total_weight": jnp.zeros((), scalar_dtype(from_record(record))),
             "acc_grads": devices.buffers_like(params, stored),
         }
-        state = AccumulateState(
+        return AccumulateState(
             mini_step=jnp.zeros((), INT32),
             gradient_step=jnp.zeros((), INT32),
             inner_ran=jnp.zeros((), BOOL),
@@ -97,7 +106,6 @@ def accumulate(
             dtypes=record,
             **(local if replicas is None else replicas.spread(local, params)),
         )
-        return devices.place(state, params)
 
     def update(
         updates: Tree,
@@ -110,13 +118,13 @@ def accumulate(
         discard: ArrayLike = False,
         **extra_args: Any,
     ) -> tuple[Tree, AccumulateState]:
-        state = _checked(state)
+        state = checked_state(_WHO, state, AccumulateState, **_SCALARS)
         leading = () if replicas is None else replicas.leading_shape(state.total_weight)
         step = check_step(
             _WHO, updates, state, params, extra_args, like=state.acc_grads, leading=len(leading)
         )
-        if (answers := extra_args.get(keywords.ROLL_CALL)) is not None:
-            answers.append(() if replicas is None else replicas.axes)
+        if (roll_call := extra_args.get(keywords.ROLL_CALL)) is not None:
+            roll_call.tell(() if replicas is None else replicas.axes)
             return step.updates(step.map(lambda leaf: devices.reduced(leaf.grad))), state
         keywords.warn_of_misspellings(_WHO, extra_args, inner.update)
         sums = step.state_leaves("acc_grads", state.acc_grads, stored, leading)
@@ -132,32 +140,21 @@ def accumulate(
         restart = (state.mini_step == 0) & (counts | flush)
 
         call = MicroStep(wrapped, step, reduction, new.weight, restart, closes, flush)
-        window = Window(sums, state.total_weight)
+        window = WeightedSum(sums, state.total_weight)
         if replicas is None:
             result = call.on_one_sum(window, state.inner_opt_state)
         else:
             result = call.on_replicas(window, state.inner_opt_state, replicas, leading)
+        # A flush that only passed through to an empty inner window is no step.
+        stepped = result.weighs | flushing.any_window_ran(result.inner_state)
         return step.updates(result.updates), state._replace(
             mini_step=jnp.where(closes, 0, filled),
             gradient_step=count_if(result.ran, state.gradient_step),
             dropped=count_if(new.stale, state.dropped),
             total_weight=jnp.where(closes, 0, result.window.weight),
-            inner_ran=result.ran,
+            inner_ran=result.ran & stepped,
             acc_grads=step.tree(result.window.sums),
             inner_opt_state=result.inner_state,
         )
 
     return Transformation(init, update)
-
-
-def _checked(state: Any) -> AccumulateState:
-    state = check_state_type(_WHO, state, AccumulateState)
-    return check_scalars(
-        _WHO,
-        state,
-        mini_step=INT32,
-        gradient_step=INT32,
-        dropped=INT32,
-        total_weight=scalar_dtype(from_record(state.dtypes)),
-        inner_ran=BOOL,
-    )

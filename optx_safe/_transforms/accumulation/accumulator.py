@@ -24,11 +24,11 @@ from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of
 from optx_safe._contract import checks, sparse
 from optx_safe._contract.checks import ErrorWording
-from optx_safe._contract.step import check_scalars, check_state_type, check_step
+from optx_safe._contract.step import WIDEST_FLOAT, check_step, checked_state
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import count_if
 from optx_safe._states import AccumulatorState
-from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, Window, entry
+from optx_safe._transforms.accumulation.window import REDUCTIONS, Reduction, WeightedSum, entry
 
 _DECLARED = ErrorWording(
     "`like`", "leaves", "the declaration", "declared", "Change the leaves or the declaration."
@@ -104,10 +104,8 @@ def accumulator(
         checks.require_shapes(who, _DECLARED, tree, shapes)
 
     def checked(state: Any) -> AccumulatorState:
-        state = check_state_type(who, state, AccumulatorState)
-        weight = scalar_dtype(from_record(state.dtypes))
         counters = dict.fromkeys(("count", "global_step", "dropped"), INT32)
-        return check_scalars(who, state, total_weight=weight, **counters)
+        return checked_state(who, state, AccumulatorState, total_weight=WIDEST_FLOAT, **counters)
 
     def init(like: Tree) -> AccumulatorState:
         check_declared(like, flatten(like)[0])
@@ -137,7 +135,7 @@ def accumulator(
         new = entry(who, state.total_weight.dtype, weight, local_step, state.global_step)
         given = step.treedef.flatten_up_to(grads)
         terms = step.map(lambda leaf, grad: grad if is_rows(grad) else leaf.grad, given)
-        window = Window(sums, state.total_weight).add(terms, new.weight)
+        window = WeightedSum(sums, state.total_weight).add(terms, new.weight)
         return state._replace(
             count=count_if(new.fresh, state.count),
             dropped=count_if(new.stale, state.dropped),
@@ -148,7 +146,7 @@ def accumulator(
     def take(state: AccumulatorState) -> tuple[Tree, AccumulatorState]:
         state = checked(state)
         sums, treedef = flatten(state.acc_grads)
-        window = Window(sums, state.total_weight)
+        window = WeightedSum(sums, state.total_weight)
         result = map(cast, window.reduced(reduction), from_record(state.dtypes))
         empty = window.emptied()
         return treedef.unflatten(result), state._replace(

@@ -37,13 +37,13 @@ def entry(
     return Entry(jnp.where(counts & ~late, weight, 0), counts & ~late, counts & late)
 
 
-class Window(NamedTuple):
+class WeightedSum(NamedTuple):
     sums: Leaves
     weight: jax.Array
 
     def add(
         self, grads: Leaves, weight: jax.Array, restart: Any = False, divide_by: Any = None
-    ) -> "Window":
+    ) -> "WeightedSum":
         """Adds `weight * grads`. For arrays, the same pass can clear the sums and divide them."""
         scalars = (weight, restart, divide_by)
 
@@ -56,9 +56,9 @@ class Window(NamedTuple):
             return rows.scatter(total, indices, added(rows.gather(total, indices), values))
 
         sums = [*map(added, self.sums, grads)]
-        return Window(sums, self.weight + weight)
+        return WeightedSum(sums, self.weight + weight)
 
-    def emptied(self) -> "Window":
+    def emptied(self) -> "WeightedSum":
         nothing = jnp.zeros_like(self.weight)
         return self.add([None] * len(self.sums), nothing, restart=True)._replace(weight=nothing)
 

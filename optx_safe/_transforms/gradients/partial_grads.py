@@ -13,11 +13,17 @@ from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 
 Loss = Callable[[Tree, Tree], tuple[jax.Array, Tree]]
+# JAX does not export the last of these.
+_CANNOT_LEAVE_UNREDUCED = (
+    NotImplementedError,
+    TypeError,
+    ValueError,
+    *(kind for kind in Exception.__subclasses__() if kind.__name__ == "ShardingTypeError"),
+)
 
 
 class Plan(NamedTuple):
     run: Callable[[Tree], tuple[jax.Array, Tree, Leaves]]  # The loss, aux and the gradients.
-    weight: Callable[[Tree], jax.Array]  # Shaped like the loss.
     like: Leaves  # The types of the gradients.
     finish: Callable[[jax.Array], jax.Array]  # For each sum of them.
 
@@ -27,8 +33,11 @@ def data_shards(batch: Tree) -> int:
     return math.prod(mesh.shape[axis] for axis in _data_axes(batch))
 
 
-def plan(loss: Loss, weight: Callable[[Tree], jax.Array], params: Tree, part: Tree) -> Plan:
-    """On an explicit mesh, each device keeps its own sum, in the first way that `loss` allows."""
+def plan(loss: Loss, params: Tree, part: Tree) -> Plan:
+    """On an explicit mesh, each device keeps its own sum if JAX can leave the gradients unreduced.
+
+    It can for matrix products and lookups, but not for a bias. Both ways give the same result.
+    """
     axes = _data_axes(part)
     sharded = {axis for leaf in jax.tree.leaves(params) for axis in devices.sharded_axes(leaf)}
 
@@ -41,29 +50,19 @@ def plan(loss: Loss, weight: Callable[[Tree], jax.Array], params: Tree, part: Tr
         return value, aux, [*map(devices.reduced, grads)]
 
     def unreduced(part: Tree) -> tuple[jax.Array, Tree, Leaves]:
-        """JAX can do this for matrix products and lookups, but not for a bias."""
         value, aux, grads = run(jax.tree.map(lambda x: _marked(x, axes), params), part)
         if any(set(devices.unreduced_axes(grad)) != set(axes) for grad in grads):
             raise NotImplementedError
         return value, aux, [devices.partial_sums(grad, axes) for grad in grads]
 
-    def by_device(part: Tree) -> Tree:
-        return jax.tree.map(lambda x: x.reshape(data_shards(part), -1, *x.shape[1:]), part)
-
-    def each_device(part: Tree) -> tuple[jax.Array, Tree, Leaves]:
-        """A mean of means: each device's examples are a micro-batch of their own, but for aux."""
-        value, _, grads = jax.vmap(run, (None, 0))(params, by_device(part))
-        return value, loss(params, part)[1], grads
-
-    def planned(run: Any, weight: Any, finish: Any) -> Plan:
+    def planned(run: Any, finish: Any) -> Plan:
         compiled = jax.jit(run)  # So that the loss is traced only once.
-        return Plan(compiled, weight, jax.eval_shape(compiled, part)[2], finish)
+        return Plan(compiled, jax.eval_shape(compiled, part)[2], finish)
 
     if axes and not sharded & set(axes):
-        for way in ((unreduced, weight), (each_device, lambda x: jax.vmap(weight)(by_device(x)))):
-            with contextlib.suppress(Exception):  # A fault in `loss` shows again below.
-                return planned(*way, lambda sums: sums.sum(0))
-    return planned(whole, weight, lambda sums: sums)
+        with contextlib.suppress(*_CANNOT_LEAVE_UNREDUCED):  # A fault in `loss` shows again below.
+            return planned(unreduced, lambda sums: sums.sum(0))
+    return planned(whole, lambda sums: sums)
 
 
 def _data_axes(batch: Tree) -> Axes:

@@ -12,7 +12,7 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import INT32, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
-from optx_safe._contract.step import Step, check_scalars, check_state_type, check_step
+from optx_safe._contract.step import Step, check_step, checked_state
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
 from optx_safe._numerics.leaf_order import LeafOrder
@@ -72,7 +72,7 @@ def adadelta(
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, AdadeltaState]:
-        state = check_scalars(who, check_state_type(who, state, AdadeltaState), count=INT32)
+        state = checked_state(who, state, AdadeltaState, count=INT32)
         step = check_step(who, updates, state, params, extra_args, like=state.e_g)
         dtype = scalar_dtype(step.dtypes)
         rate = hyper.coefficient(learning_rate, dtype, state.count)
@@ -111,7 +111,7 @@ def scale_by_adadelta(
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, ScaleByAdadeltaState]:
-        state = check_state_type(who, state, ScaleByAdadeltaState)
+        state = checked_state(who, state, ScaleByAdadeltaState)
         step = check_step(who, updates, state, params, extra_args, like=state.e_g)
         no_decay = [None] * len(step.grads)
         return _advance(step, state, _coefficients(step, rho, eps, 1.0, 0.0), no_decay)

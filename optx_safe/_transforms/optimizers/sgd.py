@@ -14,7 +14,7 @@ from optx_safe._base.dtypes import INT32, cast, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
-from optx_safe._contract.step import check_scalars, check_state_type, check_step
+from optx_safe._contract.step import check_step, checked_state
 from optx_safe._contract.wordings import STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import leaf_kernel
@@ -83,7 +83,7 @@ def sgd(
     def update(
         updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
     ) -> tuple[Tree, SgdState]:
-        state = check_scalars(_WHO, check_state_type(_WHO, state, SgdState), count=INT32)
+        state = checked_state(_WHO, state, SgdState, count=INT32)
         step = check_step(_WHO, updates, state, params, extra_args, like=state.trace)
         dtype = scalar_dtype(step.dtypes)
         rate = hyper.coefficient(learning_rate, dtype, state.count)

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from jax import lax
 
+from optx_safe._base.coded import Codes, is_codes
 from optx_safe._base.dtypes import is_traced
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics import codes
-from optx_safe._numerics.codes import Codes, is_codes
 from optx_safe._numerics.leaf_order import LeafOrder
-from optx_safe._stages import walk
+from optx_safe._stages import ownership, walk
 
 
 def update(
@@ -41,7 +41,7 @@ def update(
         updates, new, headers = _with_headers(jax.jit(run), headers_of, coded)
 
     order, indices = LeafOrder(), treedef.unflatten(range(len(stored)))
-    for owner, owned in enumerate(inner.owned_leaves(step.tree(updates), indices)):
+    for owner, owned in enumerate(ownership.owned_leaves(step.tree(updates), state, indices)):
         own = [i for i in owned if i in coded]
         if updates[owner] is None:
             for i in own:

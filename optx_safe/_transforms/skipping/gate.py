@@ -1,17 +1,16 @@
 """Dropping a step, whatever lies inside."""
 
-import contextlib
-import functools
-import operator
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optx_safe._base.dtypes import cast, scalar_dtype
-from optx_safe._base.trees import Leaves, Path, Tree, by_path, key_paths
+from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract import keywords
 from optx_safe._contract.step import LeafStep, Step
+from optx_safe._inner import flushing
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
@@ -61,6 +60,7 @@ class Gate:
         if not self.windows:
             bad = anywhere(bad)
             updates, new = self._run_if(counts & ~bad)
+            new = self._backed_off(new, counts & bad)
             return Outcome(updates, new, counts & ~bad, counts & bad, counts & ~bad)
 
         spoiled = skipped = hidden = anywhere(bad)
@@ -73,27 +73,49 @@ class Gate:
         clean = step.with_grads(step.map(lambda leaf: _zeros_if(hidden, leaf)))
         updates, new = self._inner.update(clean.with_keywords(discard=discard), self._state)
 
-        released, ran = _released(new), sound | _any_ran(new)
-        moves = [sound | released.get(path, False) for path in key_paths(step.tree(step.grads))]
-        updates = step.map(lambda _, update, move: idle_unless(move, update), updates, moves)
-        new = _put_back(new, self._state, sound, heard=~discard | self._flag("flush"))
+        ran, heard = sound | flushing.any_window_ran(new), ~discard | self._flag("flush")
+        updates, new = flushing.windows_only_unless(sound, step, updates, new, self._state, heard)
+        new = self._backed_off(new, counts & skipped)
         return Outcome(updates, new, ran, counts & skipped, real & ~discard)
 
     def _flag(self, name: str) -> jax.Array:
         return keywords.checked_flag(self._step.who, name, self._step.keywords.get(name, False))
 
     def _run_if(self, sound: jax.Array) -> tuple[Leaves, Tree]:
-        if not any(stage.widens_state for _, stage in walk.nodes(self._state)):
+        if not any(stage.view == "decoded" for _, stage in walk.nodes(self._state)):
             return run_if(sound, self._run_inner, self._state)
         # A conditional stores all that enters or leaves it, here in float32: 12 bytes a weight.
         # A select fuses into the step, and a skip is too rare for the wasted work to matter.
         updates, new = self._run_inner(self._state)
         updates = self._step.map(lambda _, update: idle_unless(sound, update), updates)
-        return updates, _select(sound, new, self._state)
+        return updates, flushing.select(sound, new, self._state)
 
     def _run_inner(self, state: Tree) -> tuple[Leaves, Tree]:
         updates, new = self._inner.update(self._step, state)
         return self._step.map(lambda leaf, update: cast(update, leaf.dtype), updates), new
+
+    def _backed_off(self, new: Tree, skipped: jax.Array) -> Tree:
+        """A loss scale inside has to learn of an overflow, or every later step overflows too."""
+        if self._step.stage.loss_scale or not walk.first(new, lambda stage: stage.loss_scale):
+            return new
+        step = self._step.with_keywords(flush=True) if self.windows else self._step
+        tried = self._inner.update(step, self._state)[1]
+        scales: list[jax.Array] = []
+
+        def note(node: walk.Node) -> Any:
+            if field := node.stage.loss_scale:
+                scales.append(getattr(node.state, field))
+            return node.state
+
+        def lowered(node: walk.Node) -> Any:
+            if not (field := node.stage.loss_scale):
+                return node.state
+            scale = getattr(node.state, field)
+            lower = jnp.minimum(scale, scales.pop(0))
+            return node.state._replace(**{field: jnp.where(skipped, lower, scale)})
+
+        walk.map_nodes(note, tried)
+        return walk.map_nodes(lowered, new)
 
     def _roll_call(self) -> tuple[list[walk.Node], Axes]:
         """The windows inside, if keywords reach them all, and the names of their replicas.
@@ -101,62 +123,28 @@ class Gate:
         A state shows neither: a foreign wrapper may drop keywords, and axis names are not stored.
         """
         windows, answers = walk.windows(self._state), []
-        if windows:
-            step = self._step.with_keywords(**{keywords.ROLL_CALL: answers})
-            # Bad input fails again in the real call. A jitted `update` refuses only the list.
-            with contextlib.suppress(Exception):
-                jax.eval_shape(lambda: self._inner.update(step, self._state))
+        if not windows:
+            return [], ()
+        step = self._step.with_keywords(**{keywords.ROLL_CALL: keywords.Listener(answers.append)})
+        try:
+            jax.eval_shape(lambda: self._inner.update(step, self._state))
+        except TypeError as error:
+            if keywords.ROLL_CALL not in str(error):  # Otherwise some stage lists its keywords.
+                raise
         axes = tuple(axis for answer in answers for axis in answer)
-        return windows if len(answers) >= len(windows) else [], axes
-
-
-def _any_ran(state: Tree) -> Any:
-    flags = (stage.ran() for _, stage in walk.windows(state) if stage.ran)
-    return functools.reduce(operator.or_, flags, False)
+        if len(answers) >= len(windows):
+            return windows, axes
+        if "flush" in self._step.keywords:
+            warnings.warn(
+                f"{step.who}: a stage inside it does not pass every keyword on to its window, so "
+                "`flush=True` is lost on a skipped step. Let that stage pass on **extra_args.",
+                stacklevel=2,
+            )
+        return [], axes
 
 
 def _zeros_if(condition: jax.Array, leaf: LeafStep) -> jax.Array:
-    if devices.unreduced_axes(
-        leaf.grad
-    ):  # JAX cannot select these. They go to a window, which can.
+    # JAX cannot select these. They go to a window, which can.
+    if devices.unreduced_axes(leaf.grad):
         return leaf.grad
     return jnp.where(condition, 0, leaf.grad)
-
-
-def _released(state: Tree) -> dict[Path, Any]:
-    """For each parameter that has a window, whether that has just run its inner stage."""
-    return {
-        path: stage.ran()
-        for window, stage in walk.windows(state)
-        if stage.sums and stage.ran
-        for path in by_path(getattr(window, stage.sums))
-    }
-
-
-def _select(keep: Any, new: Tree, old: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(keep, a, b), new, old)
-
-
-def _put_back(new: Tree, old: Tree, sound: jax.Array, heard: jax.Array) -> Tree:
-    """Unless the call is `sound`, keeps only the windows, and what passed their updates on."""
-
-    def on_node(node: walk.Node, before: Any) -> Any:
-        released, stage = _released(node.state), node.stage
-        if not walk.windows(node.state):
-            return _select(sound, node.state, before)
-
-        def field(name: str, value: Tree, was: Tree) -> Tree:
-            if stage.window:
-                own_care = name in (stage.inner, *stage.per_param)
-                return value if own_care else _select(heard, value, was)
-            if name == stage.inner:
-                return _put_back(value, was, sound, heard)
-            if name in stage.per_param:
-                return jax.tree.map_with_path(
-                    lambda path, a, b: _select(sound | released.get(path, False), a, b), value, was
-                )
-            return _select(sound | _any_ran(node.state), value, was)
-
-        return node.state._make(map(field, node.state._fields, node.state, before))
-
-    return walk.map_outermost(on_node, functools.partial(_select, sound), new, old)

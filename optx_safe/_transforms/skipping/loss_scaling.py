@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +12,16 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.differences import leaf_differences
 from optx_safe._base.dtypes import FLOAT32, INT32, dtype_of, is_half, widened
 from optx_safe._base.errors import DtypeError, message
-from optx_safe._base.trees import Tree, flatten
+from optx_safe._base.trees import Leaves, Tree, flatten
 from optx_safe._contract import checks
-from optx_safe._contract.expected_grads import check_wrapped_step
-from optx_safe._contract.step import check_scalars, check_state_type
-from optx_safe._inner.inner import Inner, refuse_rounding_inside
+from optx_safe._contract.step import Step
+from optx_safe._inner.inner import Inner
+from optx_safe._inner.wrapper import wrapper
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import count_if
+from optx_safe._stages.order import wrong_orders
 from optx_safe._states import LossScalingState
-from optx_safe._transforms.skipping.nonfinite import initial_fields, step_if_finite
+from optx_safe._transforms.skipping.nonfinite import SCALARS, initial_fields, step_if_finite
 
 _WHO = "loss_scaling"
 # Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.
@@ -99,18 +99,14 @@ def loss_scaling(
         return jnp.clip(scale, floor, jnp.asarray(high, FLOAT32))
 
     def init(params: Tree) -> LossScalingState:
-        fields = initial_fields(wrapped, params)
-        refuse_rounding_inside(_WHO, fields["inner_state"])
-        _refuse_short_range(params)
         scale, quiet_steps = jnp.array(init_scale, FLOAT32), jnp.zeros((), INT32)
-        return devices.place(LossScalingState(bounded(scale, scale), quiet_steps, **fields), params)
+        fields = initial_fields(wrapped, params)
+        state = LossScalingState(bounded(scale, scale), quiet_steps, **fields)
+        if not any(wrong.always_wrong for wrong in wrong_orders(state)):  # That comes first.
+            _refuse_short_range(params)
+        return state
 
-    def update(
-        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
-    ) -> tuple[Tree, LossScalingState]:
-        state = check_state_type(_WHO, state, LossScalingState)
-        state = check_scalars(_WHO, state, scale=FLOAT32, quiet_steps=INT32)
-        step = check_wrapped_step(_WHO, updates, state, params, extra_args)
+    def advance(step: Step, state: LossScalingState) -> tuple[Leaves, LossScalingState]:
         unscaled = step.with_grads(step.map(lambda leaf: _unscaled(leaf.grad, state.scale)))
         outcome, state = step_if_finite(wrapped, unscaled, state, axis_name)
 
@@ -118,12 +114,14 @@ def loss_scaling(
         grows = outcome.passed & (quiet_steps >= jnp.asarray(growth_interval, INT32))
         by = jnp.asarray(factor, FLOAT32)
         scale = jnp.where(outcome.skipped, state.scale / by, jnp.where(grows, by, 1) * state.scale)
-        return step.updates(outcome.updates), state._replace(
+        return outcome.updates, state._replace(
             scale=bounded(scale, state.scale),
             quiet_steps=jnp.where(outcome.skipped | grows, 0, quiet_steps),
         )
 
-    return Transformation(init, update)
+    return wrapper(
+        _WHO, LossScalingState, init, advance, scale=FLOAT32, quiet_steps=INT32, **SCALARS
+    )
 
 
 @jax.jit

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import BOOL, INT32, widened
 from optx_safe._base.trees import Tree, by_path, key_paths, record_of
-from optx_safe._contract.step import LeafStep, Step, check_scalars
+from optx_safe._contract.step import LeafStep, Step
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import count_if
 from optx_safe._transforms.skipping.gate import Gate, Outcome
+
+SCALARS = {"notfinite_count": INT32, "total_notfinite": INT32, "inner_ran": BOOL}
 
 
 def initial_fields(inner: Inner, params: Tree) -> dict[str, Any]:
@@ -27,16 +29,11 @@ def initial_fields(inner: Inner, params: Tree) -> dict[str, Any]:
 
 def step_if_finite(inner: Inner, step: Step, state: Any, axis_name: Any) -> tuple[Outcome, Any]:
     """Runs `inner` unless some replica's gradients, or their sums, are not finite."""
-    state = check_scalars(
-        step.who, state, notfinite_count=INT32, total_notfinite=INT32, inner_ran=BOOL
-    )
     gate = Gate(inner, step, state.inner_state, axis_name)
-    sums = {
-        path: (total, stage.filled, gate.weight)
-        for window, stage in gate.windows
-        if stage.sums
-        for path, total in by_path(getattr(window, stage.sums)).items()
-    }
+    sums = {}
+    for node in gate.windows:
+        for path, total in by_path(node.sums).items():
+            sums[path] = total, node.stage.window and node.stage.window.filled, gate.weight
 
     def is_finite(leaf: LeafStep, path: Any) -> jax.Array:
         return _fits_sum(leaf.grad, *sums[path]) if path in sums else _all_finite(leaf.grad)

@@ -1,18 +1,16 @@
 """Skipping steps whose gradients are not finite."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import optax
 
 from optx_safe._base.by_value import Transformation, by_value
-from optx_safe._base.trees import Tree
-from optx_safe._contract.expected_grads import check_wrapped_step
-from optx_safe._contract.step import check_state_type
+from optx_safe._base.trees import Leaves, Tree
+from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
-from optx_safe._numerics import devices
+from optx_safe._inner.wrapper import wrapper
 from optx_safe._states import SkipNonfiniteState
-from optx_safe._transforms.skipping.nonfinite import initial_fields, step_if_finite
+from optx_safe._transforms.skipping.nonfinite import SCALARS, initial_fields, step_if_finite
 
 _WHO = "skip_nonfinite"
 
@@ -44,14 +42,10 @@ def skip_nonfinite(
     wrapped = Inner(_WHO, inner)
 
     def init(params: Tree) -> SkipNonfiniteState:
-        return devices.place(SkipNonfiniteState(**initial_fields(wrapped, params)), params)
+        return SkipNonfiniteState(**initial_fields(wrapped, params))
 
-    def update(
-        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
-    ) -> tuple[Tree, SkipNonfiniteState]:
-        state = check_state_type(_WHO, state, SkipNonfiniteState)
-        step = check_wrapped_step(_WHO, updates, state, params, extra_args)
+    def advance(step: Step, state: SkipNonfiniteState) -> tuple[Leaves, SkipNonfiniteState]:
         outcome, state = step_if_finite(wrapped, step, state, axis_name)
-        return step.updates(outcome.updates), state
+        return outcome.updates, state
 
-    return Transformation(init, update)
+    return wrapper(_WHO, SkipNonfiniteState, init, advance, **SCALARS)

@@ -1,7 +1,7 @@
 """Skipping steps whose gradient norm stands out."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,15 @@ import optax
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value, public_path
 from optx_safe._base.dtypes import BOOL, FLOAT32, INT32, Record
-from optx_safe._base.trees import Tree, record_of
+from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
-from optx_safe._contract.expected_grads import check_wrapped_step
-from optx_safe._contract.step import check_scalars, check_state_type
+from optx_safe._contract.step import Step
 from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
-from optx_safe._numerics import devices, norms
+from optx_safe._inner.wrapper import wrapper
+from optx_safe._numerics import norms
 from optx_safe._numerics.kernels import count_if
-from optx_safe._stages.stage import Stage
+from optx_safe._stages.stage import Skipping, Stage
 from optx_safe._transforms.skipping.gate import Gate
 
 _WHO = "skip_spikes"
@@ -30,7 +30,7 @@ class SkipSpikesState(NamedTuple):
     """The state of `skip_spikes`."""
 
     norms: jax.Array
-    """The last finite norms, newest first; -1 where there is none yet."""
+    """The last finite norms above 0, newest first; -1 where there is none yet."""
     spiked: jax.Array
     """Which of them were skipped."""
     total_spikes: jax.Array
@@ -44,7 +44,7 @@ class SkipSpikesState(NamedTuple):
             inner="inner_state",
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
-            skips=True,
+            skipping=Skipping(),
             metrics=lambda: {"skipped": self.total_spikes},
         )
 
@@ -59,14 +59,18 @@ def skip_spikes(
 ) -> Transformation:
     """Skips each step whose global gradient norm is a spike, or is not finite.
 
-    A spike is more than `sigmas` standard deviations above the mean norm of the last `window`
-    steps, less the skipped ones. A skipped step returns zero updates and leaves the state of
-    `inner` as it was. Once half of the window has been skipped, the rise is taken to last: the
-    skipped norms count too, and training goes on.
+    A spike is more than `sigmas` standard deviations above the mean of the last `window` norms,
+    less the skipped ones and the zeros. A skipped step returns zero updates and leaves the state
+    of `inner` as it was. Two things are taken as normal, so that training never stops for good:
+
+    - A rise that lasts. Of the steps with a finite gradient that is not zero, no more than half
+      a window are ever skipped in a row.
+    - A rise that recurs, as with a second source of data: one that the last `window` norms show
+      on three separate occasions, or `window // 32` if that is more, at half its size or above.
 
     Args:
         inner: Any Optax transformation.
-        window: At least 2. No spike is skipped until half as many steps have passed, nor before
+        window: At least 2. No spike is skipped until it has seen half as many norms, nor before
             32 or `window`, whichever is less.
         sigmas: A positive number.
         axis_name: The `vmap` axis, or a tuple of them, of replicas that must skip together.
@@ -84,7 +88,7 @@ def skip_spikes(
     hyper.check_number(_WHO, "sigmas", sigmas, hyper.POSITIVE)
 
     def init(params: Tree) -> SkipSpikesState:
-        state = SkipSpikesState(
+        return SkipSpikesState(
             norms=jnp.full(window, -1, FLOAT32),
             spiked=jnp.zeros(window, BOOL),
             total_spikes=jnp.zeros((), INT32),
@@ -92,29 +96,24 @@ def skip_spikes(
             inner_state=wrapped.init(params),
             dtypes=record_of(params),
         )
-        return devices.place(state, params)
 
-    def update(
-        updates: Tree, state: Any, params: Tree | None = None, **extra_args: Any
-    ) -> tuple[Tree, SkipSpikesState]:
-        state = check_state_type(_WHO, state, SkipSpikesState)
-        state = check_scalars(_WHO, state, total_spikes=INT32, inner_ran=BOOL)
+    def advance(step: Step, state: SkipSpikesState) -> tuple[Leaves, SkipSpikesState]:
         history = {"norms": jax.ShapeDtypeStruct((window,), FLOAT32)}
         checks.require_alike(_WHO, STATE, {"norms": state.norms}, history)
-        step = check_wrapped_step(_WHO, updates, state, params, extra_args)
         gate = Gate(wrapped, step, state.inner_state, axis_name)
 
         own = norms.sums_of_squares(step.grads)
         sums = jnp.where(gate.weight == 0, 0, own)  # Another replica's padding is no spike.
         norm = norms.norm_from(jax.lax.psum(sums, gate.replica_axes(sums, state.total_spikes)))
-        usual = (norm <= _threshold(state, jnp.asarray(sigmas, FLOAT32))) & jnp.isfinite(own[1])
+        spike = _is_spike(norm, state, jnp.asarray(sigmas, FLOAT32))
+        usual = ~spike & jnp.isfinite(norm) & jnp.isfinite(own[1])
         outcome = gate.run(~(usual & jnp.isfinite(gate.weight)), state.total_spikes)
-        noted = (outcome.passed | outcome.skipped) & jnp.isfinite(norm)
+        noted = (outcome.passed | outcome.skipped) & jnp.isfinite(norm) & (norm > 0)
 
         def pushed(history: jax.Array, newest: jax.Array) -> jax.Array:
             return jnp.where(noted, jnp.append(newest, history[:-1]), history)
 
-        return step.updates(outcome.updates), state._replace(
+        return outcome.updates, state._replace(
             norms=pushed(state.norms, norm),
             spiked=pushed(state.spiked, outcome.skipped),
             total_spikes=count_if(outcome.skipped, state.total_spikes),
@@ -122,11 +121,20 @@ def skip_spikes(
             inner_state=outcome.inner_state,
         )
 
-    return Transformation(init, update)
+    return wrapper(_WHO, SkipSpikesState, init, advance, total_spikes=INT32, inner_ran=BOOL)
+
+
+def _is_spike(norm: jax.Array, state: SkipSpikesState, sigmas: jax.Array) -> jax.Array:
+    window, threshold = len(state.norms), _threshold(state, sigmas)
+    alike = (state.norms > threshold) & (state.norms >= norm / 2)
+    occasions = jnp.sum(alike[1:] & ~alike[:-1])  # A burst counts once, and only when it is over.
+    recurs = occasions >= max(3, window // 32)
+    lasts = jnp.all(state.spiked[: window // 2])
+    return (norm > threshold) & ~recurs & ~lasts
 
 
 def _threshold(state: SkipSpikesState, sigmas: jax.Array) -> jax.Array:
-    window, known = len(state.norms), state.norms >= 0
+    window, known = len(state.norms), state.norms > 0
     lasting = 2 * jnp.sum(state.spiked) >= window
     counted = known & (lasting | ~state.spiked)
     # In units of the largest norm, no square overflows.
@@ -139,4 +147,4 @@ def _threshold(state: SkipSpikesState, sigmas: jax.Array) -> jax.Array:
     spread = jnp.sqrt(jnp.sum((values - mean) ** 2, where=counted) / count)
     threshold = unit * (mean + sigmas * jnp.maximum(spread, _LEAST_SPREAD * mean))
     ready = jnp.sum(known) >= max(window // 2, min(window, 32))
-    return jnp.minimum(jnp.where(ready, threshold, jnp.inf), jnp.finfo(FLOAT32).max)
+    return jnp.where(ready, threshold, jnp.inf)

@@ -1,0 +1,119 @@
+"""Taking an optimizer's own state out of our wrappers, and putting it in."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optx_safe._base.boxes import unboxed
+from optx_safe._base.coded import boxes_outside, is_codes
+from optx_safe._base.dtypes import as_array, dtype_of, is_traced, shape_of
+from optx_safe._base.trees import Tree
+from optx_safe._contract import checks
+from optx_safe._contract.checks import ErrorWording
+from optx_safe._numerics import codes, devices, noise
+from optx_safe._stages import walk
+
+State = TypeVar("State")
+_WHO = "from_plain_state"
+_PLAIN = ErrorWording(
+    "`plain`",
+    "state leaves",
+    "what `like` holds",
+    "`like` holds",
+    "Pass the state of the same optimizer, for parameters of the same shapes. Widen one for "
+    "half-precision parameters first, as in optax.tree.cast_like(plain, plain_state(like)).",
+    always=True,
+)
+_WRAPPED = _PLAIN._replace(
+    remedy="A state that still has wrappers needs those of `like`, with the same settings but for "
+    "those of quantize_state. Pass plain_state(state) to leave them behind."
+)
+
+
+def plain_state(state: optax.OptState) -> Any:
+    """The state that the same stack would have without our wrappers, with its codes decoded.
+
+    What the wrappers hold themselves is left behind: residuals (see `full_precision`), the loss
+    scale, counts of skips, and the open window of `accumulate`, so flush that first. Optax's own
+    wrappers, `adadelta` and `sgd` stay. It works under `jit`, where only what you use is decoded.
+
+    Examples:
+        >>> tx = optx_safe.mixed_precision(optx_safe.quantize_state(optax.trace(0.9)))
+        >>> w = jnp.ones((64, 64), jnp.bfloat16)
+        >>> _, state = tx.update(w, tx.init(w), w)
+        >>> optx_safe.plain_state(state).trace[0, :2]
+        Array([1., 1.], dtype=float32)
+    """
+    stored = boxes_outside(_without_wrappers(state))
+    return jax.tree.map(lambda x: codes.decode(x) if is_codes(x) else x, stored, is_leaf=is_codes)
+
+
+def from_plain_state(plain: optax.OptState, like: State) -> State:
+    """`like` with `plain` in it, encoded as `like` is: the inverse of `plain_state`.
+
+    It works under `jit`. The result shares arrays with both arguments.
+
+    Args:
+        plain: The state of the same stack without our wrappers. If it still has those of `like`,
+            what they hold comes along too, so that a run can change its `bits`, `min_size` or
+            `keep` and lose nothing else.
+        like: A state of the whole stack, such as `tx.init(params)`. It supplies the wrappers' own
+            fields: residuals, the loss scale and the window.
+
+    Raises:
+        StructureError: If `plain` has missing or extra leaves.
+        DtypeError: If a leaf has another dtype than `plain_state(like)` has.
+        ShapeError: If a leaf has another shape.
+
+    Examples:
+        >>> w, adam = jnp.ones((64, 64)), optax.adam(1e-3)
+        >>> _, plain = adam.update(w, adam.init(w))
+        >>> state = optx_safe.from_plain_state(plain, optx_safe.quantize_state(adam).init(w))
+        >>> print(optx_safe.metrics(state)["steps"], type(state.inner_state[0].mu).__name__)
+        1 Codes
+    """
+    given, target = unboxed(plain), unboxed(like)
+    held, treedef = jax.tree.flatten(target, is_leaf=is_codes)
+    places = treedef.unflatten(range(len(held)))
+    if any(stage.is_our_wrapper for _, stage in walk.nodes(given)):
+        wording = _WRAPPED
+    else:
+        wording, target, places = _PLAIN, _without_wrappers(target), _without_wrappers(places)
+    found, expected = (jax.tree.map(codes.abstract, x, is_leaf=is_codes) for x in (given, target))
+    checks.require_alike(_WHO, wording, found, expected)
+    for i, value in zip(jax.tree.leaves(places), jax.tree.leaves(given, is_codes), strict=True):
+        held[i] = _stored_like(value, held[i], i)
+    return jax.tree.structure(like).unflatten(jax.tree.leaves(held))
+
+
+def _without_wrappers(state: Tree) -> Tree:
+    return walk.map_nodes(
+        lambda node: node.inner if node.stage.is_our_wrapper else node.state, state
+    )
+
+
+def _stored_like(value: Any, like: Any, index: int) -> Any:
+    if is_codes(value) and not _same_form(value, like):
+        value = codes.decode(value)
+    if is_codes(like) and not is_codes(value):
+        seeds = noise.dither_seeds(jnp.uint32(0), index, jnp.uint32(0))
+        values = _placed_like(value, *like.codes.values())
+        value = codes.first_codes(values, like.header, seeds, bits=codes.dtype_and_bits(like)[1])
+    return jax.tree.map(_placed_like, value, like)
+
+
+def _same_form(stored: Any, like: Any) -> bool:
+    return (
+        is_codes(like)
+        and stored.codes.keys() == like.codes.keys()
+        and shape_of(stored.header) == shape_of(like.header)
+    )
+
+
+def _placed_like(value: Any, like: Any) -> jax.Array:
+    value = jnp.asarray(as_array(value), dtype_of(value))
+    if is_traced(value) or is_traced(like):
+        return devices.resharded_like(value, like)
+    return jax.device_put(value, like.sharding) if getattr(like, "committed", False) else value
