@@ -18,6 +18,7 @@ from benchmarks.timing import (
     compiled_step,
     eight_bits,
     interleaved,
+    peak_bytes,
     step_runner,
     weights,
 )
@@ -63,10 +64,7 @@ def held_bytes(recipe: Recipe) -> float:
 
 def _peak_bytes(recipe: Recipe) -> float:
     memory = compiled_step(recipe.build(1e-3), _SHAPES, recipe.dtype).memory_analysis()
-    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return (memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes) / weights(
-        _SHAPES
-    )
+    return peak_bytes(memory) / weights(_SHAPES)
 
 
 def train(

@@ -95,6 +95,12 @@ def compiled_step(tx: Any, shapes: Shapes, dtype: Any, sharding: Any = None, **o
     return jitted_step(tx).lower(*arguments).compile(options or None)
 
 
+def peak_bytes(memory: Any) -> int:
+    """From a compiled step's `memory_analysis()`."""
+    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes
+
+
 def repeat(step: Any, carry: Any, data: Any, calls: int, steps_per_call: int = 1) -> Runner:
     def run() -> int:
         nonlocal carry

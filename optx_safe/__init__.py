@@ -29,6 +29,7 @@ from optx_safe._states import (
 )
 from optx_safe._transforms.accumulation.accumulate import accumulate
 from optx_safe._transforms.accumulation.accumulator import Accumulator, accumulator
+from optx_safe._transforms.gradients.layerwise_step import layerwise_step
 from optx_safe._transforms.gradients.microbatched_grad import microbatched_grad
 from optx_safe._transforms.guard import guard
 from optx_safe._transforms.mixed_precision import mixed_precision
@@ -76,6 +77,7 @@ __all__ = [
     "full_precision",
     "guard",
     "has_updated",
+    "layerwise_step",
     "loss_scaling",
     "metrics",
     "microbatched_grad",

@@ -1,0 +1,133 @@
+"""Whole training steps of a Llama: the compiler's peak, and the time beside float32 Optax's."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optx_safe
+from benchmarks import pages
+from benchmarks.timing import ADAMW, Runner, advance, eight_bits, interleaved, peak_bytes, repeat
+from examples import llama
+
+LLAMA_2_7B = llama.Config(32_000, 4096, 11_008, 32, 32)
+LLAMA_1B = llama.Config(32_000, 2048, 5632, 22, 16)
+LLAMA_60M = llama.Config(8192, 512, 1536, 15, 8)
+
+
+class Recipe(NamedTuple):
+    rounding: dict[str, Any] | None  # `None` is float32 Optax.
+    layerwise: bool
+    count: int
+    clips: bool
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.rounding is None else "bfloat16"
+
+
+_INT8, _STOCHASTIC = {"residual_dtype": "int8"}, {"rounding": "stochastic"}
+RECIPES = {
+    "Float32 Optax": Recipe(None, False, 4, True),
+    "Int8 residual, ordinary step": Recipe(_INT8, False, 4, True),
+    "Int8 residual, `layerwise_step`": Recipe(_INT8, True, 4, True),
+    "Float32 Optax, one batch, no clipping": Recipe(None, False, 1, False),
+    "Int8 residual, `layerwise_step`, one batch, no clipping": Recipe(_INT8, True, 1, False),
+    "Stochastic, `layerwise_step`, one batch, no clipping": Recipe(_STOCHASTIC, True, 1, False),
+}
+
+
+def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
+    """The optimizer, and the jitted step, which returns the parameters and the state."""
+    clips_inside = recipe.clips and not recipe.layerwise
+    tx = optax.chain(optax.clip_by_global_norm(1.0), ADAMW) if clips_inside else ADAMW
+    if recipe.rounding is not None:
+        summed = {"grad_dtype": "float32"} if recipe.count > 1 else {}
+        tx = eight_bits(tx, **recipe.rounding, **summed)
+    before, layer, after, loss = (
+        functools.partial(f, config=config)
+        for f in (llama.before, llama.layer, llama.after, llama.loss)
+    )
+
+    def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
+        if recipe.layerwise:
+            settings: Any = {"count": recipe.count, "max_norm": 1.0 if recipe.clips else None}
+            return optx_safe.layerwise_step(tx, before, layer, after, **settings)(
+                params, state, rows
+            )[:2]
+        if recipe.count > 1:
+            return advance(
+                tx, params, state, optx_safe.microbatched_grad(loss, recipe.count)(params, rows)[1]
+            )
+        return advance(tx, params, state, jax.grad(loss)(params, rows))
+
+    return tx, jax.jit(step, donate_argnums=(0, 1))
+
+
+def abstract_params(config: llama.Config, dtype: str) -> Any:
+    shapes = llama.shapes(config)
+    return jax.tree.map(
+        lambda s: jax.ShapeDtypeStruct(s, dtype), shapes, is_leaf=lambda s: isinstance(s, tuple)
+    )
+
+
+def weights(config: llama.Config) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(abstract_params(config, "int8")))
+
+
+def memory(
+    recipe: Recipe, config: llama.Config, tokens: int, sharding: Any = None, **options: Any
+) -> Any:
+    """The compiler's account of the donated step, with one row of `tokens` in each micro-batch."""
+    (tx, step), params = build(recipe, config), abstract_params(config, recipe.dtype)
+    arguments = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        (params, jax.eval_shape(tx.init, params), np.zeros((recipe.count, tokens + 1), np.int32)),
+    )
+    return step.lower(*arguments).compile(options or None).memory_analysis()
+
+
+def peak_table(config: llama.Config, tokens: int, sharding: Any = None, **options: Any) -> str:
+    rows = []
+    for name, recipe in RECIPES.items():
+        peak = peak_bytes(memory(recipe, config, tokens, sharding, **options))
+        rows.append([name, f"{peak / weights(config):.2f}", f"{peak / 1e9:.1f}"])
+    return pages.table(["Step", "Peak, B/weight", "GB"], rows)
+
+
+def peaks() -> str:
+    return f"{peak_table(LLAMA_1B, 128)}\n\n*Compiled with {pages.versions()}.*"
+
+
+def start(recipe: Recipe, config: llama.Config, tokens: int) -> tuple[Any, tuple[Any, Any], Any]:
+    """The step, its parameters and state, and a batch of four rows."""
+    rng, (tx, step) = np.random.default_rng(0), build(recipe, config)
+
+    def random(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        mean = "norm" in path[-1].key
+        values = (mean + 0.02 * rng.standard_normal(like.shape, np.float32)).astype(jnp.bfloat16)
+        return jnp.asarray(values, like.dtype)
+
+    params = jax.tree.map_with_path(random, abstract_params(config, recipe.dtype))
+    rows = jnp.asarray(rng.integers(0, config.vocab_size, (4, tokens + 1)))
+    return step, (params, jax.jit(tx.init)(params)), rows
+
+
+def runner(recipe: Recipe) -> Runner:
+    return repeat(*start(recipe, LLAMA_60M, 128), calls=1)
+
+
+def times() -> str:
+    recipes = {
+        "Float32 Optax": Recipe(None, False, 1, False),
+        "Int8 residual, ordinary step": Recipe(_INT8, False, 1, False),
+        "Int8 residual, `layerwise_step`": Recipe(_INT8, True, 1, False),
+        "The same with `max_norm`": Recipe(_INT8, True, 1, True),
+    }
+    ms = interleaved({name: runner(recipe) for name, recipe in recipes.items()}, rounds=5)
+    rows = [[name, f"{t / 1e3:.2f}", f"{t / ms['Float32 Optax']:.2f}"] for name, t in ms.items()]
+    return f"{pages.table(['Step', 's', 'Over float32'], rows)}\n\n{pages.machine()}"
