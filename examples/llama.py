@@ -66,13 +66,14 @@ def shapes(config: Config) -> Params:
 
 
 def _linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """Products take their inputs in the weights' dtype. The rest is in float32."""
+    """Products, like layers, take their inputs in the weights' dtype. The rest is in float32."""
     return jnp.einsum(
         "...i,oi->...o", x.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32
     )
 
 
 def _norm(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
+    x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + config.rms_norm_eps) * gain
 
 
@@ -85,7 +86,8 @@ def _rotated(x: jax.Array, config: Config) -> jax.Array:
 
 def before(params: Params, rows: jax.Array, config: Config) -> jax.Array:
     # Widened first, or JAX would sum the gradient of a frequent token in bfloat16.
-    return params["model.embed_tokens"].astype(jnp.float32)[jnp.maximum(rows[:, :-1], 0)]
+    table = params["model.embed_tokens"]
+    return table.astype(jnp.float32)[jnp.maximum(rows[:, :-1], 0)].astype(table.dtype)
 
 
 def layer(w: Params, x: jax.Array, rows: jax.Array, config: Config) -> jax.Array:
@@ -95,10 +97,10 @@ def layer(w: Params, x: jax.Array, rows: jax.Array, config: Config) -> jax.Array
         for name in "qkv"
     )
     h = jax.nn.dot_product_attention(_rotated(q, config), _rotated(k, config), v, is_causal=True)
-    x += _linear(h.reshape(*x.shape[:2], -1), w["self_attn.o_proj"])
-    h = _norm(x, w["post_attention_layernorm"], config)
+    y = x + _linear(h.reshape(*x.shape[:2], -1), w["self_attn.o_proj"])
+    h = _norm(y, w["post_attention_layernorm"], config)
     h = jax.nn.silu(_linear(h, w["mlp.gate_proj"])) * _linear(h, w["mlp.up_proj"])
-    return x + _linear(h, w["mlp.down_proj"])
+    return (y + _linear(h, w["mlp.down_proj"])).astype(x.dtype)
 
 
 def logits(params: Params, x: jax.Array, config: Config) -> jax.Array:

@@ -64,12 +64,12 @@ def widest_step(stored: Codes) -> float:
     return 2.0 ** -_MANTISSA[dtype_and_bits(stored)[1]][0]
 
 
-def _row_axes(shape: Shape) -> tuple[int, ...]:
+def _header_shape(shape: Shape) -> Shape:
     """A row is the last axis, and those before it for as long as it is short."""
     kept = max(len(shape) - 1, 0)
     while kept and math.prod(shape[kept:]) < _SHORTEST_ROW:
         kept -= 1
-    return tuple(range(kept, len(shape)))
+    return shape[:kept] + (1,) * (len(shape) - kept)
 
 
 def _largest(signed: jax.Array, bits: int) -> jax.Array:
@@ -116,8 +116,7 @@ def header_for(values: jax.Array, like: jax.Array, *, bits: int) -> jax.Array:
     mantissa = 2 + lax.clz(span) - lax.clz(room)
     mantissa -= (span << jnp.maximum(mantissa - 2, 0) > room).astype(INT32)
     mantissa = jnp.clip(mantissa, least + jnp.where(tally > 0, 0, signed), most)
-    header = (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
-    return devices.resharded_like(header, like)
+    return (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
 
 
 @functools.partial(jax.jit, static_argnames="bits")
@@ -141,12 +140,13 @@ def encode(
 
 @functools.partial(jax.jit, static_argnames="bits")
 def first_codes(values: jax.Array, like: jax.Array | None, seeds: jax.Array, *, bits: int) -> Codes:
-    """`encode` for values that have no last header. `like` may give a header's layout."""
+    """`encode` for values that have no last header. `like` is one of the shape to use."""
     # Under `jit`, XLA would spend minutes folding the header of a large constant.
     values = jnp.where(lax.optimization_barrier(True), values, 0)
     if like is None:
-        like = jnp.zeros_like(values, jnp.uint16).max(_row_axes(values.shape), keepdims=True)
-    header = header_for(values, header_for(values, like, bits=bits), bits=bits)
+        header = header_for(values, jnp.zeros(_header_shape(values.shape), jnp.uint16), bits=bits)
+    else:
+        header = header_for(values, header_for(values, like, bits=bits), bits=bits)
     return encode(values, header, seeds, None, bits=bits)
 
 

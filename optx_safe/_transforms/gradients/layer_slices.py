@@ -18,8 +18,7 @@ class Stacked:
     def read(self, carried: Tree, layer: jax.Array) -> Tree:
         """Each leaf keeps a leading axis of 1, so that a mask that looks at `ndim` still agrees."""
         slices = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, layer, 1), carried)
-        # Without the barriers XLA reads the stack after it has been written, and so copies it.
-        return self.restored(lax.optimization_barrier(slices))
+        return self.restored(slices)
 
     def written(self, carried: Tree, layer: jax.Array, slices: Tree) -> Tree:
         def write(leaf: jax.Array, new: jax.Array | None) -> jax.Array:
@@ -29,7 +28,7 @@ class Stacked:
                 leaf, devices.resharded_like(new, leaf), layer, 0
             )
 
-        slices = lax.optimization_barrier(jax.tree.map(_as_carried, slices))
+        slices = jax.tree.map(_as_carried, slices)
         return jax.tree.map(write, carried, slices)
 
     def restored(self, carried: Tree) -> Tree:

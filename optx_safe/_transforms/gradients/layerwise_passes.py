@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optx_safe._base.dataflow import Trace
 from optx_safe._base.dtypes import dtype_of, is_trainable
 from optx_safe._base.trees import Tree
 from optx_safe._contract import checks
@@ -51,14 +52,20 @@ class Passes:
     def back_through_after(self, rest: Arrays, carries: Tree) -> tuple[Arrays, Tree]:
         """The gradient of `rest`; the losses, `aux`, and the cotangents of the last carries."""
 
-        def one(m: jax.Array, carry: Tree) -> tuple[Arrays, Tree]:
-            def loss(rest: Arrays, floats: Arrays) -> tuple[jax.Array, Tree]:
-                return self.after(rest, _with_floats(carry, floats), self.part(m))
+        first = jax.tree.map(lambda x: x[0], carries)
+        graph = Trace(lambda rest: self.after(rest, first, self.part(0))[0], rest).graph()
+        used = graph.labels((value, i) for i, value in graph.arguments[0].items())
+        # The embedding's sum can wait for the other end of the backward pass.
+        moving = {i: rest[i] for i in used.get(graph.result, ())}
 
-            outputs, grads = jax.value_and_grad(loss, (0, 1), has_aux=True)(rest, _floats(carry))
+        def one(m: jax.Array, carry: Tree) -> tuple[Arrays, Tree]:
+            def loss(moving: Arrays, floats: Arrays) -> tuple[jax.Array, Tree]:
+                return self.after(rest | moving, _with_floats(carry, floats), self.part(m))
+
+            outputs, grads = jax.value_and_grad(loss, (0, 1), has_aux=True)(moving, _floats(carry))
             return grads[0], (*outputs, grads[1])
 
-        return self._summed(one, jax.tree.map(devices.wide_zeros, rest), carries)
+        return self._summed(one, jax.tree.map(devices.wide_zeros, moving), carries)
 
     def back_through_layer(
         self, weights: Arrays, wanted: set[int], carries: Tree, cotangents: Arrays
@@ -88,6 +95,7 @@ class Passes:
             pull = jax.vjp(lambda rest: _floats(_strong(self.before(rest, self.part(m)))), rest)[1]
             return pull(cotangent)[0], None
 
+        sums = jax.tree.map(devices.wide_zeros, rest) | sums
         return self._mean(self._summed(one, sums, cotangents)[0])
 
     @property

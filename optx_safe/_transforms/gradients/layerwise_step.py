@@ -11,9 +11,9 @@ from jax import lax
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import FLOAT32
 from optx_safe._base.trees import Tree
-from optx_safe._inner.flushing import select
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics import devices, norms
+from optx_safe._numerics.kernels import apply_if, run_if
 from optx_safe._transforms.gradients import micro_batches
 from optx_safe._transforms.gradients.layer_slices import Stacked
 from optx_safe._transforms.gradients.layerwise_passes import Passes
@@ -145,40 +145,51 @@ class _Step:
         loss = micro_batches.weighted(passes.shares, losses).sum()
         sound, factor = jnp.isfinite(loss), None
 
+        trips = jnp.where(sound, length, 0)  # A skipped step makes none, and so copies nothing.
         # With clipping, this pass only looks.
-        stacks, bottom, squares, late = self._backward(saved, top, sound, steps=max_norm is None)
-        grads = passes.back_through_before(self.rest, sums, bottom) | late
+        stacks, bottom, squares, late = self._backward(saved, top, trips, steps=max_norm is None)
+
+        def finish(sums: Arrays) -> tuple[Arrays, Arrays]:
+            grads = passes.back_through_before(self.rest, sums, bottom)
+            return {i: grads[i] for i in grads if i not in sums}, {i: grads[i] for i in sums}
+
+        # Outside a conditional, XLA would make the buffers for this before the loop above.
+        fresh, sums = run_if(sound, finish, sums)
+        grads = fresh | sums | late
         norm = norms.norm_from(squares + norms.sums_of_squares(grads))
         norm = jnp.where(sound, norm, jnp.nan)
         if max_norm is not None:
             sound &= jnp.isfinite(norm)
             factor = jnp.where(norm < max_norm, 1, max_norm / norm).astype(FLOAT32)
-            stacks = self._backward(saved, top, sound, steps=True, factor=factor)[0]
+
+        def step_the_rest(operand: tuple[Arrays, Arrays, jax.Array]) -> Any:
+            return *self.update.run(*operand[:2], _scaled(grads, factor)), trips
 
         leaves = self.update.stepped - self.update.by_layer
-        old = (
-            {i: self.params.leaves[i] for i in leaves},
-            self.update.held_by(leaves) | self.update.shared(),
-        )
-        weights, held = select(sound, self.update.run(*old, _scaled(grads, factor)), old)
+        weights = {i: self.params.leaves[i] for i in leaves}
+        held = self.update.held_by(leaves) | self.update.shared()
+        # The second pass takes its length from here, so that these gradients are gone by then.
+        weights, held, trips = apply_if(sound, step_the_rest, (weights, held, 0 * trips))
+        if max_norm is not None:
+            stacks = self._backward(saved, top, trips, steps=True, factor=factor)[0]
+
         stepped = self.weights.restored(stacks[0])
         weights |= {i: stepped[i] for i in self.update.by_layer}
         info = {"loss": loss, "norm": norm, "skipped": ~sound}
         return weights, held | self.held.restored(stacks[1]), info, aux
 
     def _backward(
-        self, saved: Tree, top: Arrays, sound: jax.Array, steps: bool, factor: Any = None
+        self, saved: Tree, top: Arrays, trips: jax.Array, steps: bool, factor: Any = None
     ) -> tuple[tuple[Arrays, Arrays], Arrays, jax.Array, Arrays]:
         """The stacks, the first carries' cotangents, sums of squares, and the late gradients."""
-        update, length = self.update, self.params.length
         start = self.weights.carried, self.held.carried
 
         def one_layer(done: jax.Array, loop: Any) -> Any:
-            (stacks, cotangents, squares, late), index = loop, length - 1 - done
+            (stacks, cotangents, squares, late), index = loop, self.params.length - 1 - done
             weights = self.weights.read((stacks or start)[0], index)
             carries = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), saved)
             grads, cotangents = self.passes.back_through_layer(
-                weights, update.differentiated, carries, cotangents
+                weights, self.update.differentiated, carries, cotangents
             )
             late = {
                 i: lax.dynamic_update_slice_in_dim(late[i], grads.pop(i), index, 0) for i in late
@@ -186,22 +197,30 @@ class _Step:
             if factor is None:
                 squares += norms.sums_of_squares(grads)
             if steps:
-                held = self.held.read(stacks[1], index)
-                moved, new = update.run(
-                    {i: weights[i] for i in update.by_layer},
-                    held | update.shared_in_layer(index),
-                    _scaled(grads, factor),
-                )
-                stacks = (
-                    self.weights.written(stacks[0], index, {i: moved.get(i) for i in weights}),
-                    self.held.written(stacks[1], index, {j: new[j] for j in held}),
-                )
+                stacks = self._stepped(stacks, index, weights, _scaled(grads, factor), trips > 0)
             return stacks, cotangents, squares, late
 
         late = {i: devices.wide_zeros(self.params.stack[i]) for i in self.late}
         loop = start if steps else (), top, norms.sums_of_squares(()), late
-        # A skipped step makes no trip, so it needs no second copy of anything.
-        return lax.fori_loop(0, jnp.where(sound, length, 0), one_layer, loop)
+        return lax.fori_loop(0, trips, one_layer, loop)
+
+    def _stepped(
+        self, stacks: Any, index: jax.Array, weights: Arrays, grads: Arrays, always: jax.Array
+    ) -> tuple[Arrays, Arrays]:
+        def step(slices: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+            moved, held = self.update.run(
+                slices[0], slices[1] | self.update.shared_in_layer(index), grads
+            )
+            return moved, {j: held[j] for j in slices[1]}
+
+        slices = {i: weights[i] for i in self.update.by_layer}, self.held.read(stacks[1], index)
+        # XLA fuses nothing across a conditional. Otherwise it would read the stacks while it writes
+        # them, and so copy them. JAX 0.10 sees through an optimization barrier.
+        moved, held = apply_if(always, step, slices)
+        return (
+            self.weights.written(stacks[0], index, dict.fromkeys(weights) | moved),
+            self.held.written(stacks[1], index, held),
+        )
 
 
 def _scaled(grads: Arrays, factor: jax.Array | None) -> Arrays:

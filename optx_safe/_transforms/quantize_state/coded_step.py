@@ -11,7 +11,7 @@ from optx_safe._base.dtypes import is_traced
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
-from optx_safe._numerics import codes
+from optx_safe._numerics import codes, devices
 from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._stages import ownership, walk
 
@@ -50,7 +50,8 @@ def update(
             # The update reads the old codes. Unless it is stored first, the CPU copies them all.
             updates[owner], waiting = order.hold(updates[owner])
             for i in own:
-                new[i] = codes.encode(new[i], headers[i], seeds(i), waiting, bits=bits)
+                header = devices.resharded_like(headers[i], coded[i].header)
+                new[i] = codes.encode(new[i], header, seeds(i), waiting, bits=bits)
                 order.done(*new[i].codes.values())
     return updates, treedef.unflatten(new)
 
