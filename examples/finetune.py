@@ -1,11 +1,14 @@
-"""Fine-tunes a GPT-2 model in about 5 bytes a weight. Run it again to resume."""
+"""Fine-tunes a GPT-2 or Llama model in about 5 bytes a weight. Run it again to resume."""
 
 import argparse
 import functools
 import hashlib
-import json
+import math
+import shutil
 import sys
 import time
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,11 @@ import finetune_files as files
 import gpt2
 import jax
 import jax.numpy as jnp
+import llama
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from model_files import Model, open_model
 from tqdm import tqdm
 
 import optx_safe
@@ -23,92 +28,150 @@ import optx_safe
 LENGTH, BATCH, MICRO_BATCHES, HELD_OUT, PEAK_RATE, SAVE_EVERY = 128, 4, 2, 16, 1e-4, 10
 
 
-def optimizer(steps: int, plain: bool) -> optax.GradientTransformation:
+def recipe(model: Model, steps: int, plain: bool) -> tuple[Any, Callable[..., Any]]:
+    """The optimizer, and a step that returns the parameters, the state and what to log."""
     rate = optax.warmup_cosine_decay_schedule(PEAK_RATE / 10, PEAK_RATE, steps // 10, steps)
-    adamw = optax.chain(
-        optax.snapshot("norm", optax.tree.norm),
-        optax.clip_by_global_norm(1.0),
-        optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.01))(rate),
-    )
-    if plain:
-        return adamw
-    return optx_safe.mixed_precision(
-        optx_safe.skip_spikes(optx_safe.quantize_state(adamw), window=16),
-        residual_dtype=jnp.int8,
-        grad_dtype=jnp.float32,  # As microbatched_grad returns them.
+    adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.01))(rate)
+    # Micro-batches are summed in float32.
+    halved = functools.partial(
+        optx_safe.mixed_precision, residual_dtype=jnp.int8, grad_dtype=jnp.float32
     )
 
-
-def main(model: str, text: Path | None, steps: int, out: Path, plain: bool) -> None:
-    if steps < 1:
-        sys.exit(f"The number of steps must be at least 1, got {steps}.")
-    content = files.read_text(text)
-    source, config, tokenizer, weights = files.read_model(model)
-    rows = files.packed_rows(content, tokenizer, min(LENGTH, config.n_positions) + 1)
-    if len(rows) < 2 * BATCH:
-        sys.exit(
-            f"The text is too short: it fills {len(rows)} rows of tokens, and needs {2 * BATCH}."
+    if model.family is llama and not plain:
+        tx = halved(optx_safe.quantize_state(adamw))
+        parts = (
+            functools.partial(f, config=model.config)
+            for f in (llama.before, llama.layer, llama.after)
         )
-    rows = np.random.default_rng(0).permutation(rows)
-    held_out, rows = np.split(rows, [min(HELD_OUT, max(BATCH, len(rows) // (5 * BATCH) * BATCH))])
-    digest = hashlib.sha256(content.encode()).hexdigest()
-    files.claim(out, {"model": model, "text": digest, "number of steps": steps, "precision": plain})
-
-    tx, loss = optimizer(steps, plain), functools.partial(gpt2.loss, config=config)
-
-    @jax.jit
-    def held_out_loss(weights: gpt2.Params) -> jax.Array:
-        parts = held_out.reshape(-1, BATCH, held_out.shape[1])
-        return jnp.average(
-            jax.lax.map(lambda part: loss(weights, part), parts),
-            weights=jax.vmap(gpt2.targets)(parts),
+        return tx, optx_safe.layerwise_step(
+            tx, *parts, count=MICRO_BATCHES, weight=gpt2.targets, max_norm=1.0
         )
 
-    @jax.jit
-    def start(weights: gpt2.Params) -> tuple[gpt2.Params, Any]:
-        params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
-        return optx_safe.from_full_precision(weights, tx.init(params))
+    tx = optax.chain(optax.snapshot("norm", optax.tree.norm), optax.clip_by_global_norm(1.0), adamw)
+    if not plain:
+        tx = halved(optx_safe.skip_spikes(optx_safe.quantize_state(tx), window=16))
+    loss = functools.partial(model.family.loss, config=model.config)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: gpt2.Params, state: Any, batch: jax.Array) -> tuple[gpt2.Params, Any, Any]:
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, Any]]:
         value, grads = optx_safe.microbatched_grad(loss, MICRO_BATCHES, weight=gpt2.targets)(
             params, batch
         )
         updates, state = tx.update(grads, state, params)
-        return (
-            optx_safe.apply_updates(params, updates),
-            state,
-            {"loss": value} | optx_safe.metrics(state),
-        )
+        return optx_safe.apply_updates(params, updates), state, {"loss": value}
 
-    before, (params, state) = float(held_out_loss(weights)), start(weights)
-    del weights
-    report = optx_safe.audit(tx, jax.eval_shape(lambda: params))
-    size = (report.param_bytes + report.state_bytes) / report.weights
-    print(f"{report.weights:,} weights; with their optimizer state, {size:.2f} bytes per weight")
+    return tx, step
 
+
+def held_out_loss(model: Model, rows: files.Rows) -> float:
+    parts = rows.reshape(-1, BATCH, rows.shape[1])
+
+    @jax.jit
+    def mean(weights: Any) -> jax.Array:
+        losses = jax.lax.map(lambda part: model.family.loss(weights, part, model.config), parts)
+        return jnp.average(losses, weights=jax.vmap(gpt2.targets)(parts))
+
+    return float(mean(model.weights(jnp.float32)))
+
+
+def train(
+    model: Model, rows: files.Rows, steps: int, out: Path, plain: bool, save_every: int
+) -> tuple[Any, Any]:
+    """The parameters, and as much of the state as `full_precision` needs."""
+    tx, step = recipe(model, steps, plain)
+    step = jax.jit(step, donate_argnums=(0, 1))
+
+    def start(weights: Any) -> tuple[Any, Any]:
+        params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
+        if jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, weights, params)):
+            return params, tx.init(params)
+        return optx_safe.from_full_precision(weights, tx.init(params))
+
+    like = jax.eval_shape(start, model.abstract_weights())
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
+    sizes = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like)]
+    count = sum(leaf.size for leaf in jax.tree.leaves(like[0]))
+    print(
+        f"{count:,} weights; with their optimizer state, {sum(sizes) / count:.2f} bytes per weight"
+    )
+
+    # Left alone, Orbax would copy all arrays at once.
+    limit = math.ceil(1.01 * max(sizes) / 1e9)
+    handler = ocp.StandardCheckpointHandler(save_concurrent_gb=limit, restore_concurrent_gb=limit)
     options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(out.resolve() / "checkpoints", options=options) as manager:
+    with ocp.CheckpointManager(
+        out.resolve() / "checkpoints", options=options, item_handlers=handler
+    ) as manager:
         if done := manager.latest_step() or 0:
             print(f"Resuming after step {done}")
-            params, state = manager.restore(done, args=ocp.args.StandardRestore((params, state)))
+            params, state = manager.restore(done, args=ocp.args.StandardRestore(like))
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Some donated buffers")  # Those of another dtype.
+                params, state = jax.jit(start, donate_argnums=0)(model.weights())
         bar = tqdm(range(done + 1, steps + 1), initial=done, total=steps)
         for i in bar:
             # A batch depends on its step alone, so a resumed run sees the same ones.
             batch, began = np.random.default_rng(i).choice(rows, BATCH, replace=False), time.time()
-            params, state, logged = step(params, state, batch)
-            logged = {name: float(value) for name, value in logged.items()}
+            params, state, info = step(params, state, batch)
+            logged = {name: float(x) for name, x in (info | optx_safe.metrics(state)).items()}
             bar.set_postfix(logged)
-            with (out / "log.jsonl").open("a") as log:
-                print(json.dumps(logged | {"step": i, "seconds": time.time() - began}), file=log)
-            if i % SAVE_EVERY == 0 or i == steps:
+            files.log(out, logged | {"step": i, "seconds": time.time() - began})
+            if not math.isfinite(logged["loss"]):
+                sys.exit(f"The loss of step {i} is {logged['loss']}. Nothing was exported.")
+            if i % save_every == 0 or i == steps:
                 manager.save(i, args=ocp.args.StandardSave((params, state)))
                 manager.wait_until_finished()  # The next step overwrites these arrays.
+    return params, () if plain else state._replace(inner_state=())
 
-    weights = optx_safe.full_precision(params, state)
-    files.export(weights, source, out / "model")
+
+def true_weights(params: Any, state: Any) -> Iterator[tuple[Any, jax.Array]]:
+    """One leaf at a time, since all of them in float32 may not fit."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def leaf(index: int, params: Any, state: Any) -> jax.Array:
+        return jax.tree.leaves(optx_safe.full_precision(params, state))[index]
+
+    for index, (path, _) in enumerate(jax.tree.leaves_with_path(params)):
+        yield path, leaf(index, params, state)
+
+
+def main(
+    model: str, text: Path | None, steps: int, out: Path, plain: bool, save_every: int = SAVE_EVERY
+) -> None:
+    if min(steps, save_every) < 1:
+        sys.exit(f"The number of steps must be at least 1, got {min(steps, save_every)}.")
+    content, source = files.read_text(text), open_model(model)
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    settings = {"model": model, "text": digest, "number of steps": steps, "precision": plain}
+    # A run that has no record of the model's files also packed its text line by line.
+    by_line = "copy of the model" not in (files.saved_settings(out) or {"copy of the model"})
+    if not by_line:
+        settings["copy of the model"] = source.digest()
+
+    length = min(LENGTH, source.config.max_position_embeddings) + 1
+    rows = files.packed_rows(content, source.tokenizer, length, by_line)
+    if len(rows) < 2 * BATCH:
+        sys.exit(
+            f"The text is too short: it fills {len(rows)} rows of tokens, and needs {2 * BATCH}."
+        )
+    if rows.max() >= source.config.vocab_size:
+        sys.exit(f"The tokenizer gives token {rows.max()}, which {model} has no row for.")
+    rows = np.random.default_rng(0).permutation(rows)
+    held_out, rows = np.split(rows, [min(HELD_OUT, max(BATCH, len(rows) // (5 * BATCH) * BATCH))])
+    files.claim(out, settings)
+
+    before, unfinished = held_out_loss(source, held_out), out / "model.partial"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    source.export(true_weights(*train(source, rows, steps, out, plain, save_every)), unfinished)
+    after = held_out_loss(open_model(str(unfinished)), held_out)
+    if not math.isfinite(after):
+        shutil.rmtree(unfinished)
+        sys.exit(f"The held-out loss is {after}. Nothing was exported.")
+    shutil.rmtree(out / "model", ignore_errors=True)
+    unfinished.rename(out / "model")
     print(f"Exported to {out / 'model'}")
-    print(f"Held-out loss: {before:.3f} before, {held_out_loss(weights):.3f} after")
+    print(f"Held-out loss: {before:.3f} before, {after:.3f} after")
 
 
 if __name__ == "__main__":
@@ -117,5 +180,6 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own reference)")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder for results")
+    parser.add_argument("--save-every", type=int, default=SAVE_EVERY, help="steps between saves")
     parser.add_argument("--plain", action="store_true", help="use float32 Optax, for comparison")
     main(**vars(parser.parse_args()))

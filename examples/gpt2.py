@@ -9,6 +9,13 @@ import optax
 
 Params = dict[str, jax.Array]
 PADDING = -1  # In place of a token.
+# What this file computes. A configuration that leaves one of these out means the same.
+ARCHITECTURE = {
+    "activation_function": "gelu_new",
+    "tie_word_embeddings": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
 
 
 class Config(NamedTuple):
@@ -18,6 +25,10 @@ class Config(NamedTuple):
     n_layer: int
     n_head: int
     layer_norm_epsilon: float = 1e-5
+
+    @property
+    def max_position_embeddings(self) -> int:
+        return self.n_positions
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -37,6 +48,10 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
     for name, shape in (layers | {"ln_f": (width,)}).items():
         found |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     return found
+
+
+def stored_names(path: tuple[str, ...], config: Config) -> list[str]:
+    return [f"transformer.{path[0]}"]
 
 
 def random_params(config: Config, seed: int = 0) -> Params:

@@ -65,6 +65,13 @@ def shapes(config: Config) -> Params:
     return found if config.tie_word_embeddings else found | {"lm_head": (config.vocab_size, width)}
 
 
+def stored_names(path: tuple[str, ...], config: Config) -> list[str]:
+    """What the files call a leaf, or each of its layers."""
+    if path[0] == "layers":
+        return [f"model.layers.{i}.{path[1]}.weight" for i in range(config.num_hidden_layers)]
+    return [f"{path[0]}.weight"]
+
+
 def _linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
     """Products, like layers, take their inputs in the weights' dtype. The rest is in float32."""
     return jnp.einsum(
