@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILERS_JAX ?= jax==0.12.1
 
-.PHONY: demo finetune test test-oldest test-newest lint docs notebooks check-notebooks lab bench figures compilers
+.PHONY: demo finetune test test-slow test-oldest test-newest test-trainers test-tunix test-levanter \
+	lint docs notebooks check-notebooks lab bench figures compilers device
 .PRECIOUS: $(VENV)/.has-%
 
 $(BIN)/python:
@@ -25,10 +27,13 @@ finetune: $(VENV)/.has-finetune
 $(VENV)/.has-test: PINS ?= 'jax<0.12.2'
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -m "not slow" $(ARGS)
 
-# The manual and the examples are written for the JAX that `make test` installs.
-SUBSET := --sample --ignore=tests/test_docs.py --ignore=tests/test_demo.py --ignore=tests/test_finetune.py
+test-slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
+
+# The slow tests run the manual and the examples, which are written for the JAX of `make test`.
+SUBSET := --sample
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest ARGS="$(SUBSET)" \
@@ -36,6 +41,13 @@ test-oldest:
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest ARGS="$(SUBSET)" PINS=
+
+# They need Python 3.12 or newer, and releases of JAX and Optax that differ.
+test-trainers: test-tunix test-levanter
+
+test-tunix test-levanter: test-%:
+	$(MAKE) .venv-$*/.has-$* VENV=.venv-$*
+	.venv-$*/bin/python -m pytest --quiet -W ignore tests/trainers/$*_run.py
 
 lint: $(VENV)/.has-lint $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -45,7 +57,7 @@ lint: $(VENV)/.has-lint $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet tests/lint_types.py
 
 docs: $(VENV)/.has-docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 lab: $(VENV)/.has-lab
 	$(BIN)/jupyter lab notebooks
@@ -63,7 +75,12 @@ bench: $(VENV)/.has-bench
 figures: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks --write $(if $(DATA),--data '$(DATA)') $(ARGS)
 
-# About 5 GB of packages, on Linux. It has no use for the network, so it runs with none.
+# Uses the JAX in $(VENV). PINS='"jax[cuda13]"' or '"jax[tpu]"' installs one for an accelerator.
+device: $(VENV)/.has-device
+	$(BIN)/python -m benchmarks.device
+
+# About 5 GB of packages, on Linux. Either compiler is enough. It runs with no network.
 compilers:
-	$(MAKE) .venv-compilers/.has-compilers VENV=.venv-compilers
+	-$(MAKE) .venv-compilers/.has-cuda VENV=.venv-compilers PINS="'$(COMPILERS_JAX)'"
+	-$(MAKE) .venv-compilers/.has-tpu VENV=.venv-compilers PINS="'$(COMPILERS_JAX)'"
 	unshare --map-root-user --net .venv-compilers/bin/python -m benchmarks.compilers --write

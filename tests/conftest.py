@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib
 import itertools
 import os
@@ -12,6 +13,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 import jax
 import pytest
 
+gc.set_threshold(50_000)  # Tracing makes many objects that live long.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -20,15 +22,34 @@ def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run one case in five of each test")
 
 
+def _one_in(every):
+    """A predicate that holds for the first case of each test, and then for one in `every`."""
+    seen = collections.defaultdict(itertools.count)
+    return lambda item: next(seen[item.function]) % every == 0
+
+
+def _case(item, argument):
+    return item.callspec.params.get(argument) if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
-    """For other releases of JAX. Temporaries change with each, so all those tests stay."""
+    # An eager call compiles each operation on its own.
+    some_eager = _one_in(3)
+    items[:] = [item for item in items if _case(item, "variant") != "eager" or some_eager(item)]
     if config.getoption("--sample"):
-        seen = collections.defaultdict(itertools.count)
+        # Temporaries change with each release of JAX, so all those tests stay.
+        sampled = _one_in(5)
         items[:] = [
             item
             for item in items
-            if next(seen[item.function]) % 5 == 0 or item.path.name == "test_memory.py"
+            if sampled(item) or "temporar" in item.name or item.path.name == "test_memory.py"
         ]
+        return
+    quick = _one_in(5)
+    for item in items:
+        if item.get_closest_marker("costly") and not quick(item):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture
@@ -45,6 +66,13 @@ def nnx(request):
     if request.config.getoption("--sample"):
         return pytest.importorskip("flax.nnx", exc_type=ImportError)
     return importlib.import_module("flax.nnx")
+
+
+@pytest.fixture
+def broadcasting():
+    """Models promote ranks."""
+    with jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import re
 from pathlib import Path
@@ -28,6 +29,9 @@ TRANSFORMATIONS = {
     "nearest": ox.mixed_precision(ox.adadelta(), rounding="nearest"),
     "int8-residual": ox.mixed_precision(ox.sgd(0.1), residual_dtype=jnp.int8),
     "quantized": ox.quantize_state(ox.adadelta(), bits=16, min_size=1),
+    "8-bit-stack": ox.mixed_precision(
+        ox.quantize_state(optax.adamw(0.01), min_size=1), residual_dtype=jnp.int8
+    ),
     "skip_nonfinite": ox.skip_nonfinite(ox.adadelta()),
     "skip_spikes": ox.skip_spikes(ox.adadelta(), window=2, sigmas=1e3),
     "row_sparse": ox.row_sparse(ox.sgd(0.1, 0.9)),
@@ -45,6 +49,12 @@ def needs_jax(version):
 
 def enable_x64(enabled=True):
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
+
+
+def in_turn(names, options):
+    """Each name with one of `options`, in place of their product. The 8-bit stack gets them all."""
+    pairs = zip(names, itertools.cycle(options))
+    return [(name, x) for name, one in pairs for x in (options if name == "8-bit-stack" else [one])]
 
 
 def cases(*kinds):

@@ -110,7 +110,11 @@ class Window(Wrapper):
             sums[name] += sum(weight * one[name] for weight, one in entries if name in one)
             sums[name] /= total if self.mean and total else 1
         self.ran, self.steps = True, self.steps + 1
-        return self.inner.update(sums, weight=total if self.mean else bool(total), flush=flush)
+        if total:
+            return self.inner.update(sums, weight=total if self.mean else 1, flush=flush)
+        updates = self.inner.tell(sums, weight=0, flush=flush)
+        self.ran = any(window.ran for window in windows(self.inner))
+        return updates
 
     tell = update
 

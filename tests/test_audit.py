@@ -190,3 +190,31 @@ def test_frozen_half_precision_weights_and_stages_after_rounding(tx, expected):
 def test_a_name_does_not_make_a_counter_a_parameters_state():
     tx = optax.inject_hyperparams(optax.sgd)(0.1)
     assert ox.audit(tx, {"learning_rate": jnp.ones(())}).leaves[0].state_dtypes == ()
+
+
+def jitted(tx):
+    return optax.GradientTransformationExtraArgs(tx.init, jax.jit(tx.update))
+
+
+def test_a_jitted_update_hides_no_wrong_order():
+    report = ox.audit(jitted(optax.chain(CLIP, ox.loss_scaling(ox.sgd(0.1)))), WIDE)
+    assert kinds(report) == ["depends-on-loss-scale"]
+
+
+@pytest.mark.parametrize(
+    ("tx", "params", "reason"),
+    [
+        (
+            optax.chain(optax.stateless(lambda g, _: g.reshape(4)), ox.skip_nonfinite(ADAM)),
+            jnp.ones(4),
+            "tiny leaves raises",
+        ),
+        (optax.MultiSteps(ADAM, 100), WIDE, "did not step in 18 calls"),
+        (jitted(optax.chain(MIXED, optax.scale(0.5))), HALF, "whether rounding comes last"),
+    ],
+)
+def test_it_says_what_it_could_not_check(tx, params, reason):
+    report = ox.audit(tx, params)
+    assert not report.findings and reason in report.unchecked[0]
+    for shown in (str(report), report._repr_html_()):
+        assert "Not checked: " in shown and "No findings" not in shown

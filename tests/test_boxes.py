@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import optx_safe as ox
 from tests.helpers import assert_close, assert_same_bits, random_like, train
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("broadcasting")
 ADAMW = optax.adamw(1e-2)
 STACK = ox.mixed_precision(ox.quantize_state(ADAMW), residual_dtype=jnp.int8)
 KERNEL = np.asarray(random_like(jnp.zeros((64, 64), jnp.bfloat16), 0, 0.1))
@@ -69,6 +69,7 @@ def test_nnx_optimizer(nnx, jit):
     assert len(codes_in(optimizer.opt_state)) == 2
 
 
+@pytest.mark.costly
 @mesh_kinds
 @pytest.mark.parametrize("jit", [False, True])
 def test_sharded_nnx_resumes_into_its_abstract_self(nnx, kind, jit, tmp_path):
@@ -111,6 +112,7 @@ def test_readers_on_an_nnx_optimizer(nnx):
     assert_same_bits(jax.tree.leaves(fresh.opt_state), jax.tree.leaves(state))
 
 
+@pytest.mark.costly
 @mesh_kinds
 @pytest.mark.parametrize("names", [(None, "b"), ("a", "b")])
 def test_linen_with_get_sharding(kind, names):

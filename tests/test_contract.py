@@ -125,7 +125,9 @@ def test_parameters_cast_after_init(tx):
         tx.update(half, tx.init(PARAMS), half)
 
 
-@pytest.mark.parametrize("name", sorted(set(EVERYTHING) - {"sgd", "int8-residual", "quantized"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(EVERYTHING) - {"sgd", "int8-residual", "quantized", "8-bit-stack"})
+)
 def test_state_that_was_cast_is_refused(name):
     tx = EVERYTHING[name]
     state = jax.tree.map(
@@ -164,6 +166,7 @@ def test_init_takes_abstract_parameters(tx):
     assert_same_bits(tx.init(jax.eval_shape(lambda: params)), tx.init(params))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_parameters_may_be_references(name):
     tx, params = TRANSFORMATIONS[name], {"w": jnp.ones(2, jnp.bfloat16)}
@@ -180,12 +183,14 @@ def test_passing_checks_name_no_paths(tx, monkeypatch):
     assert jax.eval_shape(tx.update, PARAMS, state, PARAMS)[0].keys() == PARAMS.keys()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("params", [{}, (), jnp.ones((0, 3)), {"m": optax.MaskedNode(), "w": 1.0}])
 def test_odd_trees(tx, params):
     found, _ = train(tx, params, [params] * 2)
     assert jax.tree.map(jnp.shape, found) == jax.tree.map(jnp.shape, params)
 
 
+@pytest.mark.costly
 def test_python_and_numpy_leaves_are_what_jax_makes_of_them(tx, variant):
     params = {"python": 1.0, "numpy": np.ones(2), "weak": jnp.asarray(1.0), "scalar": np.float32(1)}
     arrays = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), params)
@@ -193,6 +198,7 @@ def test_python_and_numpy_leaves_are_what_jax_makes_of_them(tx, variant):
     assert_close(train(tx, params, [params] * 3, variant, state), train(tx, arrays, [arrays] * 3))
 
 
+@pytest.mark.costly
 def test_frozen_leaves_have_no_state_and_do_not_change(tx):
     frozen = {"n": jnp.int32(10), "on": jnp.array([True]), "key": jax.random.key(0)}
     grads = jax.grad(lambda p: (p["a"] * p["b"]).sum(), allow_int=True)(PARAMS | frozen)

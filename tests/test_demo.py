@@ -10,6 +10,8 @@ import pytest
 from examples import factorise, mnist_files
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def demo(*arguments):
     command = [sys.executable, ROOT / "examples/train.py", *arguments]

@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     collectives,
+    in_turn,
     is_scalar,
     make_step,
     needs_jax,
@@ -26,8 +27,10 @@ mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit],
 SHARDED = TRANSFORMATIONS | {"around-optax": ox.mixed_precision(ox.accumulate(optax.adam(0.1), 2))}
 
 
-@mesh_kinds
-@pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("name", "kind"), in_turn(SHARDED, [AxisType.Explicit, AxisType.Auto]), ids=str
+)
 def test_state_follows_its_parameters_and_nothing_is_gathered(name, kind, variant):
     tx, mesh = SHARDED[name], jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2)
     plain = random_like({"a": jnp.ones((8, 4), jnp.bfloat16), "b": jnp.ones((4, 6))}, 0)
@@ -53,7 +56,7 @@ def test_state_follows_its_parameters_and_nothing_is_gathered(name, kind, varian
     assert_close((params, state), train(tx, plain, grads), atol=1e-6)
     # Only the verdict on a step, and the range of a row, may cross devices.
     assert all(op == "all-reduce" and is_scalar(result) for op, result, _ in collectives(step))
-    assert not collectives(step) or name in (*SKIPPING, "quantized")
+    assert not collectives(step) or name in (*SKIPPING, "quantized", "8-bit-stack")
 
 
 def loss(w, x, mask):
@@ -164,6 +167,7 @@ LOCAL_GRADS = RNG.integers(-4, 5, (5, 4, 64)).astype(jnp.bfloat16)
 LOCAL_GRADS[1, 2, 7] = np.nan
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("how", ["shard_map", "unchecked", "pmap", "vmap"])
 def test_replicas_agree_when_one_overflows(how):
     expected, state_alone = train(ALONE, ONES, LOCAL_GRADS.mean(1))
@@ -192,7 +196,8 @@ def test_replicas_agree_when_one_overflows(how):
 
 
 # Each shard dithers its codes by its own positions; test_quantize_state.py has that case.
-@pytest.mark.parametrize("name", sorted(set(TRANSFORMATIONS) - {"quantized"}))
+@pytest.mark.costly
+@pytest.mark.parametrize("name", sorted(set(TRANSFORMATIONS) - {"quantized", "8-bit-stack"}))
 def test_shards_of_one_parameter_inside_shard_map(name):
     tx, plain = TRANSFORMATIONS[name], jnp.linspace(-1, 1, 8)
     grads = [random_like(plain, seed) for seed in range(4)]
@@ -254,8 +259,8 @@ def test_one_replicas_padding_is_no_skip():
     assert (w, state.scale, state.total_notfinite) == (-2, 1, 0)
 
 
-@pytest.mark.parametrize("gradients", [P(), P("x")], ids=["replicated", "sharded"])
-@pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.costly
+@pytest.mark.parametrize(("name", "gradients"), in_turn(SHARDED, [P(), P("x")]), ids=str)
 def test_sharded_state_for_replicated_weights(name, gradients):
     tx, plain = SHARDED[name], random_like(jnp.ones((8, 2), jnp.bfloat16), 0)
     grads = [random_like(plain, seed) for seed in range(1, 4)]

@@ -22,6 +22,7 @@ PUBLIC = [getattr(optx_safe, name) for name in optx_safe.__all__]
     [page for page in PAGES if "```py" in page.read_text("utf-8")],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_code_blocks(page, tmp_path):
     command = [sys.executable, ROOT / "tests/run_page.py", page]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -41,6 +42,6 @@ def test_the_reference_lists_every_public_name():
     assert {f"optx_safe.{name}" for name in optx_safe.__all__} <= set(listed)
 
 
-@pytest.mark.parametrize("name", ["comparison", "speed"])
+@pytest.mark.parametrize("name", ["memory", "comparison", "speed"])
 def test_the_readmes_figures_are_those_of_the_manual(name):
     assert getattr(headlines, name)() in PAGES[0].read_text("utf-8")

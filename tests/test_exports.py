@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 from jax import export
 
-from tests.helpers import TRANSFORMATIONS, assert_close, make_step, random_like, train
+import optx_safe as ox
+from tests.helpers import TRANSFORMATIONS, assert_close, in_turn, make_step, random_like, train
 
 # Large enough to take turns on the CPU.
 PARAMS = random_like([jnp.ones((256, 256), dtype) for dtype in ("float16", "bfloat16")], 0)
@@ -30,8 +31,8 @@ def exported_step(tx, platform, shapes=lambda leaves: leaves):
     return step, exported.mlir_module()
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.costly
+@pytest.mark.parametrize(("name", "platform"), in_turn(TRANSFORMATIONS, ["cuda", "tpu"]))
 def test_each_platforms_program_gives_the_cpus_results(name, platform):
     tx = TRANSFORMATIONS[name]
     found = train(tx, PARAMS, GRADS, lambda _: jax.jit(exported_step(tx, platform)[0]))
@@ -49,6 +50,7 @@ def test_rocm_gets_the_branch_order_of_cuda():
     assert operations("rocm") == operations("cuda") != operations("tpu")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_symbolic_shapes(name):
     tx, (rows,) = TRANSFORMATIONS[name], export.symbolic_shape("rows")
@@ -60,3 +62,14 @@ def test_symbolic_shapes(name):
 
     found = train(tx, PARAMS, GRADS, lambda _: jax.jit(exported_step(tx, "cpu", symbolic)[0]))
     assert_close(found[0], train(tx, PARAMS, GRADS)[0], rtol=2**-7, atol=2**-14)
+
+
+def test_a_symbolic_size_as_the_weight():
+    tx = ox.skip_nonfinite(ox.accumulate(ox.sgd(1.0), 2))
+
+    def both(x, y):
+        state = tx.update(x.mean(), tx.init(0.0), weight=x.shape[0])[1]
+        return tx.update(y.mean(), state, weight=y.shape[0])[0]
+
+    shapes = [jax.ShapeDtypeStruct((size,), "float32") for size in export.symbolic_shape("a, b")]
+    assert export.export(jax.jit(both))(*shapes).call(jnp.full(1, 4.0), jnp.zeros(3)) == -1

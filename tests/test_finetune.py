@@ -2,19 +2,23 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples import gpt2
+from examples import gpt2, llama
 from tests.helpers import ROOT, assert_close, assert_same_bits
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("broadcasting")]
 CONFIG = gpt2.Config(vocab_size=16, n_positions=16, n_embd=32, n_layer=1, n_head=2)
 WORDS = list("abcdefghijklmnop")
 
@@ -41,6 +45,28 @@ def folder(tmp_path):
     return tmp_path
 
 
+def write_llama(folder, tied=True, dtype="float32", **settings):
+    """Replaces the tiny model. Each tensor is seeded by its name, and they fill two files."""
+    config = llama.Config(16, 32, 64, 2, 4, 2, None, 16, rope_theta=100.0, tie_word_embeddings=tied)
+    shards, places = {"model-1.safetensors": {}, "model-2.safetensors": {}}, {}
+    for path, shape in jax.tree.leaves_with_path(llama.shapes(config), lambda x: type(x) is tuple):
+        for name in llama.stored_names([key.key for key in path], config):
+            rng, places[name] = (
+                np.random.default_rng(zlib.crc32(name.encode())),
+                list(shards)[len(places) % 2],
+            )
+            shards[places[name]][name] = rng.normal(0, 0.3, shape[len(path) - 1 :]).astype(
+                jnp.dtype(dtype)
+            )
+    (folder / "tiny/model.safetensors").unlink(missing_ok=True)
+    for file, tensors in shards.items():
+        safetensors.numpy.save_file(tensors, folder / "tiny" / file)
+    (folder / "tiny/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "tiny/config.json").write_text(
+        json.dumps(config._asdict() | {"model_type": "llama"} | settings)
+    )
+
+
 @pytest.fixture
 def run(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -48,20 +74,57 @@ def run(folder, monkeypatch):
 
     def run(**changes):
         settings = {"model": str(folder / "tiny"), "text": folder / "text.txt", "steps": 30}
-        with jax.numpy_rank_promotion("allow"):
-            finetune.main(**settings | {"out": folder / "out", "plain": False} | changes)
+        finetune.main(**settings | {"out": folder / "out", "plain": False} | changes)
 
     return run
 
 
 def test_the_logits_are_those_of_transformers():
-    with jax.numpy_rank_promotion("allow"):
-        found = gpt2.logits(tiny_weights(), np.array([[3, 1, 4, 1, 5]]), CONFIG)[0, :, 7]
+    found = gpt2.logits(tiny_weights(), np.array([[3, 1, 4, 1, 5]]), CONFIG)[0, :, 7]
     # From GPT2LMHeadModel of transformers 5.27.1, for these weights.
     assert_close(found, np.array([-0.814413, -0.73694, -0.868256, -1.071181, -0.859317]), atol=1e-5)
 
 
-def test_a_killed_run_resumes_to_the_same_bits(folder, run, capsys):
+@pytest.mark.parametrize(
+    ("tied", "expected"),
+    [
+        (True, [0.28965, 0.582649, 0.350255, 0.363671, 0.445028]),
+        (False, [-0.12121, -0.301024, -0.158099, -0.060461, -0.137226]),
+    ],
+)
+def test_so_are_llamas_from_several_files_and_again_from_their_export(
+    tied, expected, folder, run, monkeypatch
+):
+    """The values are from LlamaForCausalLM of transformers 5.27.1."""
+    import model_files
+
+    write_llama(
+        folder, tied, rope_theta=1.0, rope_parameters={"rope_theta": 100.0, "rope_type": "default"}
+    )
+    monkeypatch.setattr(model_files, "_SHARD_BYTES", 20_000)
+    source = model_files.open_model(str(folder / "tiny"))
+    source.export(jax.tree.leaves_with_path(source.weights()), folder / "copy")
+    assert len(list(folder.glob("copy/*.safetensors"))) > 2
+    for model in (source, model_files.open_model(str(folder / "copy"))):
+        params = model.weights()
+        states = llama.hidden_states(params, np.array([[3, 1, 4, 1, 5, 0]]), model.config)
+        assert_close(
+            llama.logits(params, states, model.config)[0, :, 7], np.array(expected), atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_killed_run_resumes_to_the_same_bits(family, folder, run, capsys):
+    if family == "llama":
+        write_llama(folder, dtype="bfloat16")
+    extras = [
+        "generation_config.json",
+        "chat_template.jinja",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ]
+    for name in extras:
+        (folder / "tiny" / name).write_text(name)
     run()
     printed = capsys.readouterr().out
     before, after = re.fullmatch(
@@ -95,13 +158,32 @@ def test_a_killed_run_resumes_to_the_same_bits(folder, run, capsys):
         for out in ("out", "killed")
     )
     assert_same_bits(resumed, whole)
-    assert whole.keys() == {f"transformer.{name}" for name in gpt2.shapes(CONFIG)}
+    assert [(folder / "out/model" / name).read_text() for name in extras] == extras
+    assert family == "llama" or whole.keys() == {
+        f"transformer.{name}" for name in gpt2.shapes(CONFIG)
+    }
     assert {value.dtype.name for value in whole.values()} == {"float32"}
 
     files = {path: path.read_bytes() for path in (folder / "out").rglob("*") if path.is_file()}
     with pytest.raises(SystemExit, match=r"holds a run with another number of steps"):
         run(steps=31)
+    write_llama(folder)
+    with pytest.raises(SystemExit, match=r"holds a run with another copy of the model"):
+        run()
     assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_run_of_the_second_release_resumes_on_the_same_batches(folder, run, monkeypatch):
+    released, text = ROOT / "tests/released/2/finetune", folder / "text.txt"
+    shutil.copytree(released / "out", folder / "out")
+    text.write_text(text.read_text().replace("c\n", "c\n\n"))
+    monkeypatch.chdir(folder)
+    run(model="tiny", steps=20)
+    found, expected = (
+        [json.loads(line)["loss"] for line in log.read_text().splitlines()[-10:]]
+        for log in (folder / "out/log.jsonl", released / "uninterrupted.jsonl")
+    )
+    assert_close(found, expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -136,3 +218,55 @@ def test_a_model_that_cannot_be_loaded(folder, run, monkeypatch):
 def test_a_folder_with_other_files_is_left_alone(folder, run):
     with pytest.raises(SystemExit, match="holds other files"):
         run(out=folder / "tiny")
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling must be None"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type must be 'default'"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"intermediate_size": 32}, r"down_proj.weight has shape \(32, 64\)"),
+    ],
+)
+def test_a_llama_that_it_does_not_compute(settings, text, folder, run):
+    write_llama(folder, **settings)
+    with pytest.raises(SystemExit, match=f"^.*{text}.*$"):
+        run()
+
+
+def test_a_token_beyond_the_table(folder, run):
+    tokenizer = Tokenizer.from_file(str(folder / "tiny/tokenizer.json"))
+    tokenizer.add_tokens(["a b"])
+    tokenizer.save(str(folder / "tiny/tokenizer.json"))
+    with pytest.raises(SystemExit, match=r"^The tokenizer gives token 16.*$"):
+        run()
+    assert not (folder / "out").exists()
+
+
+def test_a_folder_that_cannot_be_used(folder, run):
+    with pytest.raises(SystemExit, match=r"^Cannot write to .*$"):
+        run(out=folder / "text.txt/out")
+    (folder / "out").mkdir()
+    (folder / "out/settings.json").touch()
+    with pytest.raises(SystemExit, match=r"^Cannot read .*settings.json.*$"):
+        run()
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_with_valid_json_and_no_export(folder, run):
+    weights = tiny_weights() | {"ln_f.bias": np.full(32, np.nan, "float32")}
+    safetensors.numpy.save_file(weights, folder / "tiny/model.safetensors")
+    with pytest.raises(SystemExit, match="loss of step 1 is nan"):
+        run()
+    assert json.loads((folder / "out/log.jsonl").read_text())["loss"] is None
+    assert not list(folder.glob("out/model*"))
+
+
+@pytest.mark.parametrize("length", [3, 4, 6])
+def test_rows_hold_the_tokens_of_the_whole_text(length, run):
+    import finetune_files
+
+    tokenizer = Tokenizer(models.BPE({"a": 0, "\n": 1, "\n\n": 2}, [("\n", "\n")]))
+    rows = finetune_files.packed_rows("a\n\na\naa\n\n", tokenizer, length)
+    assert rows[rows != gpt2.PADDING].tolist() == [0, 2, 0, 1, 0, 0, 2]

@@ -21,21 +21,25 @@ setups = pytest.mark.parametrize(
         (ox.adadelta(eps=1e-3), jnp.float32),
         (ox.guard(ox.mixed_precision(optax.adamw(0.05))), jnp.float32),
         (ox.mixed_precision(ox.skip_nonfinite(ox.accumulate(SGD, 2))), jnp.bfloat16),
+        (
+            ox.mixed_precision(
+                ox.quantize_state(optax.adamw(0.05), min_size=1), residual_dtype="int8"
+            ),
+            jnp.bfloat16,
+        ),
         (ox.mixed_precision(SGD, rounding="stochastic"), jnp.float16),
     ],
 )
 
 
-@pytest.fixture(autouse=True)
-def _allow_rank_promotion():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("broadcasting")
 
 
 def error(prediction):
     return jnp.mean((prediction.astype(jnp.float32) - Y) ** 2)
 
 
+@pytest.mark.costly
 @setups
 def test_nnx(nnx, tx, dtype):
     class NnxModel(nnx.Module):
@@ -128,6 +132,7 @@ class EqxModel(eqx.Module):
         return self.gain * jax.vmap(self.mlp)(x)
 
 
+@pytest.mark.costly
 @setups
 @pytest.mark.parametrize("seen", [lambda _: True, eqx.is_array, eqx.is_inexact_array])
 def test_equinox(tx, dtype, seen):

@@ -81,6 +81,14 @@ def test_a_round_trip_keeps_the_low_bits(dtype, settings, places, variant):
     ).all()
 
 
+@halves
+@integers
+def test_a_tie_is_kept_exactly_although_counts_reach_only_minus_one_half(dtype, residual):
+    wide = jnp.float32(1 + float(jnp.finfo(dtype).eps) / 2)
+    state = adding(residual_dtype=residual).init(jnp.ones((), dtype))
+    assert ox.full_precision(*ox.from_full_precision(wide, state)) == wide
+
+
 def test_changing_precision_on_resume():
     grads, inner = random_like(jnp.zeros((20, 100)), 1, 1e-3), optax.sgd(0.1, 0.9)
     halfway, old = scan(inner, WIDE[:100], grads[:10])

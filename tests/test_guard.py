@@ -112,6 +112,7 @@ def test_the_search_finds_the_optimizers():
 
 
 @pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.slow
 def test_no_false_alarm_and_the_same_bits(name, lenient):
     first, (second, state) = run(name, ox.guard)
     plain_first, (plain_second, plain_state) = run(name, lambda tx: tx)
@@ -123,7 +124,7 @@ def test_no_false_alarm_and_the_same_bits(name, lenient):
 
 
 def listed_as_drifting():
-    text = (ROOT / "docs/any-optimizer.md").read_text()
+    text = (ROOT / "docs/debugging.md").read_text()
     section = text.split("## What it finds in Optax")[1].split("\n## ")[0]
     return set(re.findall(r"`(?:contrib\.)?(\w+)`", "".join(re.findall(r"(?m)^\|.*?\|", section))))
 

@@ -16,7 +16,7 @@ from tests import layered_model as model
 from tests.helpers import assert_close, assert_same_bits, collectives, make_step, needs_jax
 from tests.layered_model import BATCH
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("broadcasting")
 PARAMS = model.init()
 MOMENTUM = optax.sgd(optax.linear_schedule(0.3, 0.1, 3), 0.9)
 ADAMW = optax.adamw(
@@ -56,6 +56,7 @@ def ordinary(tx, max_norm=None, frozen=lambda path: False):
     return step
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("tx", "settings"),
     [
@@ -89,6 +90,7 @@ def test_equal_micro_batches_aux_and_further_arguments_with_no_jit():
     )
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [lambda tx: tx, ox.guard], ids=["optax", "ours"])
 def test_integer_and_key_leaves_give_dropout(wrap):
     fixed = {"key": jax.random.split(jax.random.key(0), 3), "gain": jnp.arange(1, 4)}
@@ -138,6 +140,7 @@ def test_a_statistic_of_a_leaf_is_taken_for_each_layer():
     assert_close(*(np.linalg.norm(x, axis=(1, 2)) for x in (found - old, 0.1 * old)), rtol=1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("grad_dtype", [None, "float32"])
 def test_8_bit_state_moves_between_the_two_steps_and_resumes(grad_dtype):
     seen, half = set(), model.init("bfloat16")
@@ -201,6 +204,7 @@ def poisoned(weights, carry, batch):
     return model.layer(weights, carry | {"penalty": carry["penalty"] + zero}, batch)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("settings", "skipped"),
     [
@@ -284,6 +288,7 @@ def on_one_device():
     )
 
 
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("spec", [P(), P(None, None, "data")], ids=["data parallel", "fsdp"])
@@ -305,9 +310,12 @@ def test_four_devices(kind, spec):
     assert not any(re.search(r"\[3,64,", result) for _, result, _ in collectives(step))
 
 
+@pytest.mark.costly
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("settings", [{}, {"count": 4, "weight": model.tokens, "max_norm": 1.0}])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [("float32", {}), ("bfloat16", {"count": 4, "weight": model.tokens, "max_norm": 1.0})],
+)
 def test_temporaries_do_not_grow_with_the_layers(dtype, settings):
     def temporaries(layers):
         params = jax.eval_shape(lambda: model.init(dtype, layers))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import AxisType
 
 import optx_safe as ox
 from tests.helpers import make_step, needs_jax
@@ -14,11 +15,13 @@ pytestmark = needs_jax("0.10.2")
 SHAPES = [(512, 512), (512, 512), (256, 1024), (1024, 256), (512,)]
 
 
-def temporaries(tx, dtype=jnp.float32, shapes=SHAPES, **extra):
+def temporaries(tx, dtype=jnp.float32, shapes=SHAPES, sharding=None, **extra):
     """In bytes per weight, for update and apply with donation."""
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     step = jax.jit(make_step(tx), donate_argnums=(0, 1))
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), params, **extra).compile()
+    arguments = params, jax.eval_shape(tx.init, params), params
+    arguments = jax.tree.map(lambda x: x.update(sharding=sharding), arguments)
+    compiled = step.lower(*arguments, **extra).compile()
     return round(compiled.memory_analysis().temp_size_in_bytes / sum(map(math.prod, shapes)), 2)
 
 
@@ -72,6 +75,7 @@ def test_skipping_needs_no_more_than_optax():
     assert temporaries(ox.skip_nonfinite(ox.adadelta())) <= theirs
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("between", [ox.guard, optax.chain, lambda tx: optax.chain(ox.guard(tx))])
 def test_guards_and_chains_add_none(between):
     def stack(between):
@@ -89,6 +93,7 @@ def test_a_narrow_residual_needs_six_bytes_for_one_leaf_at_a_time(residual):
     assert temporaries(tx, jnp.bfloat16) <= 6 / 4
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("settings", "peak"), [({"rounding": "stochastic"}, 7.5), ({"residual_dtype": "int8"}, 8.5)]
 )
@@ -101,6 +106,7 @@ def test_the_peak_of_8_bit_adamw(settings, peak):
     assert 2 + 2 + state + temporaries(tx, jnp.bfloat16, shapes) <= peak - 0.5
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("skip", [ox.skip_nonfinite, ox.loss_scaling, ox.skip_spikes])
 def test_a_skip_around_8_bit_state_adds_under_a_byte(skip):
     def measured(skip):
@@ -108,3 +114,10 @@ def test_a_skip_around_8_bit_state_adds_under_a_byte(skip):
         return temporaries(tx, jnp.bfloat16, SHAPES[:1] * 10)
 
     assert measured(skip) < measured(lambda tx: tx) + 1
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_mesh_of_one_device_takes_turns_too(kind):
+    tx = ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), residual_dtype="int8")
+    sharding = jax.NamedSharding(jax.make_mesh((1,), ("x",), (kind,)), jax.P())
+    assert temporaries(tx, jnp.bfloat16, [(256, 256)] * 9, sharding) <= 2

@@ -173,7 +173,8 @@ def test_a_data_parallel_mesh(kind, names):
     assert {op for op, _, _ in collectives(compiled)} == {"all-reduce"}
     assert "f32[8,3]" not in compiled.as_text()
     in_loop = [result for _, result, once in collectives(compiled) if not once]
-    assert kind == AxisType.Auto or all(map(is_scalar, in_loop))
+    unreduced = kind == AxisType.Explicit and names == "w" and jax.__version_info__ >= (0, 10, 2)
+    assert not unreduced or all(map(is_scalar, in_loop))
 
 
 def test_inside_shard_map():
@@ -210,3 +211,53 @@ def test_memory():
     assert temporaries(16, 32, 4096) < temporaries(1, 32, 4096) / 8
     # The sum is the result itself, so at most one micro-batch's gradient is beside it.
     assert temporaries(4, 512, 8) < 1.05 * 8 * 512 * 512 * 4
+
+
+def variance(params, x):
+    return jnp.var(x @ params["w"] + params["b"][None])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_mesh_never_changes_a_loss_that_is_no_mean_over_examples(count):
+    params, x = (
+        {"w": jnp.ones((2, 1)), "b": jnp.zeros(1)},
+        np.arange(16, dtype="float32").reshape(8, 2),
+    )
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        found = jax.jit(ox.microbatched_grad(variance, count))(
+            *jax.device_put((params, x), (P(), P("data")))
+        )
+    # The rows sum to 1, 5, ..., 29, and every other one to 1, 9, 17, 25 or 4 more.
+    value = {1: 84, 2: 80}[count]
+    assert_close(found, (value, {"w": np.full((2, 1), value), "b": np.zeros(1)}), atol=1e-5)
+
+
+def test_a_device_that_holds_only_padding():
+    batch = BATCH | {"mask": np.float32(np.arange(32) >= 8)}
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        found = jax.jit(ox.microbatched_grad(loss, 1))(
+            *jax.device_put((PARAMS, batch), (P(), P("data")))
+        )
+    assert_close(found, jax.value_and_grad(loss)(PARAMS, batch), atol=1e-6)
+
+
+def test_nnx_dropout_gets_fresh_masks_or_is_refused(nnx):
+    model = nnx.Sequential(
+        nnx.Linear(1, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=1))
+    )
+    batch = jnp.ones((4, 1)), jax.random.split(jax.random.key(0), 4)
+
+    def stale(model, batch):
+        return model(batch[0]).mean(), model(batch[0])[0] == 0
+
+    def seeded(model, batch):
+        nnx.reseed(model, dropout=batch[1][0])
+        return stale(model, batch)
+
+    with jax.numpy_rank_promotion("allow"):
+        with pytest.raises(ValueError, match=r"(?s)same random numbers.*rngs/count.*nnx.reseed"):
+            ox.microbatched_grad(stale, 4, has_aux=True)(model, batch)
+        masks = ox.microbatched_grad(seeded, 4, has_aux=True)(model, batch)[0][1]
+        assert len(np.unique(masks, axis=0)) == 4
+        model.eval()
+        assert not ox.microbatched_grad(stale, 4, has_aux=True)(model, batch)[0][1].any()

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,7 +6,7 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe._numerics.rounding import as_float32, rounded
+from optx_safe._numerics.rounding import rounded
 from tests.helpers import assert_close, assert_same_bits, make_step, random_like, scan, train
 
 halves = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -65,8 +63,10 @@ def test_a_weight_summed_in_the_same_jit_counts_as_rounded():
 
 
 def test_so_does_a_float16_one_which_only_accelerators_leave_unrounded():
-    unrounded = SimpleNamespace(dtype=np.dtype("float16"), astype=jnp.float32(1 + 2**-12).astype)
-    assert as_float32.fun(unrounded) == 1
+    """No result on the CPU shows it, so this reads the program that a GPU would get."""
+    tx, one = ox.mixed_precision(ox.sgd(1.0)), jnp.ones(8, jnp.float16)
+    traced = jax.jit(ox.full_precision).trace(one, tx.init(one))
+    assert "format = e8m10" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_nearest_only_widens_the_state():
@@ -142,6 +142,7 @@ def test_unsigned_dtypes_are_refused(name):
         jax.eval_shape(ox.mixed_precision(ox.sgd(0.01)).init, params)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", [name for name in NARROW if name not in UNSIGNED])
 def test_narrower_dtypes_train(name):
     tx, start = ox.mixed_precision(ox.sgd(0.01)), jnp.full(2, 2, name)

@@ -37,6 +37,7 @@ def near(found, expected, share):
         )
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", STACKS)
 def test_a_float32_run_goes_on_in_codes_and_comes_back(name):
     plain_tx, tx = STACKS[name](lambda tx: tx), STACKS[name](every_wrapper)

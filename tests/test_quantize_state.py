@@ -133,6 +133,7 @@ def test_the_key_sets_the_dither():
     assert 0.2 < np.mean(codes(0)["float32_in_8_bits"] != codes(1)["float32_in_8_bits"]) < 0.5
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("scale", [1, 1e-3])
 @pytest.mark.parametrize("tx", [ADAM, ox.adadelta()], ids=["adam", "adadelta"])
 @pytest.mark.parametrize("stream", streams.STREAMS)
@@ -239,6 +240,7 @@ def test_moments_are_narrowed_whatever_the_gradient_went_through(before):
     assert isinstance(adam.mu, ox.Codes) and isinstance(adam.nu, ox.Codes)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "shape", [(4099,), (1, 4097), (5000, 1), (2049, 3), (3, 3, 37, 13), (130, 33)]
 )
@@ -317,6 +319,7 @@ def test_a_state_from_other_settings_is_refused_by_name(other, name, tmp_path):
             )
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["rows", "columns"])
 @pytest.mark.parametrize("settings", [{"rounding": "stochastic"}, {"residual_dtype": "int8"}])

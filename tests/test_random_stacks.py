@@ -127,7 +127,14 @@ def check_against_model(layers, core, seed, variant):
         assert (ox.has_updated(state), counters(state)) == (expected.updated(), expected.counters())
 
 
-stacks = st.lists(st.sampled_from([*LAYERS, *SIDE_GROUPS]), min_size=2, max_size=5)
+def in_order(layers):
+    """A skip outside `loss_scaling` is warned of."""
+    return not any(
+        {"skip", "spikes"} & set(layers[:i]) for i, x in enumerate(layers) if x == "scaling"
+    )
+
+
+stacks = st.lists(st.sampled_from([*LAYERS, *SIDE_GROUPS]), min_size=2, max_size=5).filter(in_order)
 cores, seeds = st.sampled_from(list(CORES)), st.integers(0, 2**16)
 
 
@@ -141,12 +148,14 @@ def quick(examples):
     )
 
 
+@pytest.mark.slow
 @quick(80)
 @given(stacks, cores, seeds)
 def test_eager(layers, core, seed):
     check_against_model(layers, core, seed, lambda update: update)
 
 
+@pytest.mark.slow
 @quick(12)
 @given(stacks, cores, seeds)
 def test_jitted(layers, core, seed):
@@ -159,7 +168,8 @@ def test_jitted(layers, core, seed):
         "skip partition mean",
         "scaling chain two-windows sum",
         "skip mixed skipping-side inject long",
-        "skip scaling guard mean",
+        "scaling skip guard mean",
+        "mean partition long",
         "sum skip long",
         "sum mean",
         "mean partition scaling sum",
@@ -179,6 +189,7 @@ def final_params(layers, core, seed, names=NAMES, between=lambda tx: tx):
     return [np.nan_to_num(params[name], nan=7) for name in names]
 
 
+@pytest.mark.slow
 @quick(15)
 @given(stacks, cores, seeds)
 def test_guards_chains_and_names_change_no_bit(layers, core, seed):

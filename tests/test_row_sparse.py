@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optax.contrib
 import pytest
 from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
@@ -46,6 +47,7 @@ def rows(indices, seed=1, dtype="float32", width=8):
     return ox.Rows(indices, random_like(jnp.zeros((*indices.shape, width), dtype), seed))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_tensorflows_trajectories(case, variant):
     build = ox.adadelta if case["kind"] == "sparse_adadelta" else ox.sgd
@@ -63,6 +65,7 @@ def test_tensorflows_trajectories(case, variant):
             assert_close(table, np.array(expected), case["rtol"], case["atol"])
 
 
+@pytest.mark.costly
 @inners
 def test_with_every_row_listed_it_is_the_dense_step(inner, dtype):
     table, order = (
@@ -74,6 +77,7 @@ def test_with_every_row_listed_it_is_the_dense_step(inner, dtype):
     assert_close((found, state.inner_state), train(inner, table, grads), atol=1e-6)
 
 
+@pytest.mark.costly
 @inners
 def test_untouched_rows_keep_every_bit(inner, dtype):
     tx = ox.row_sparse(inner)
@@ -193,21 +197,96 @@ def test_state_that_has_no_rows_is_refused(inner):
         train(ox.row_sparse(inner), {"t": TABLE[:8]}, [{"t": rows([1])}])
 
 
+def test_an_index_beyond_32_bits_is_padding_without_x64(variant):
+    grad = ox.Rows(np.array([2**32 + 5, 2, 5 - 2**32]), jnp.ones(3))
+    for given in (grad, grad._replace(indices=np.uint64([2**32 + 5, 2, 2**63 + 5]))):
+        found = train(ox.row_sparse(ox.sgd(1.0)), jnp.zeros(8), [given], variant)[0]
+        assert np.flatnonzero(found).tolist() == [2]
+
+
+def test_repeated_rows_are_summed_in_float32():
+    table, grad = (
+        jnp.zeros(2, jnp.bfloat16),
+        ox.Rows(np.zeros(1024, int), jnp.ones(1024, jnp.bfloat16)),
+    )
+    assert train(ox.row_sparse(ox.sgd(1.0)), table, [grad])[0].tolist() == [-1024, 0]
+
+
+def test_rows_of_a_narrow_table_get_a_header_each():
+    tx = ox.row_sparse(ox.quantize_state(optax.trace(0.0), min_size=1))
+    grads = [
+        ox.Rows(np.array([i]), jnp.full((1, 8), size)) for i, size in enumerate([2.0**-60, 2.0**60])
+    ]
+    trace = ox.plain_state(train(tx, TABLE, grads)[1]).trace
+    assert trace[:3, 0].tolist() == [2.0**-60, 2.0**60, 0]
+
+
+CLIP = optax.clip_by_global_norm(1.0)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.lamb(0.1),
+        optax.lars(0.1),
+        optax.contrib.muon(0.1),
+        optax.clip_by_block_rms(1.0),
+        optax.adaptive_grad_clip(0.1),
+        optax.chain(CLIP, optax.clip_by_block_rms(1.0), CLIP),
+        ox.mixed_precision(ox.skip_nonfinite(optax.chain(ADAM, optax.scale_by_param_block_rms()))),
+    ],
+)
+def test_a_statistic_of_the_table_is_warned_of(inner, broadcasting):
+    tx, params = ox.row_sparse(inner), {"t": TABLE, "w": TABLE}
+    with pytest.warns(
+        UserWarning, match=r"not element-wise.*\n +t +has Rows as its gradient\nGive"
+    ):
+        jax.eval_shape(tx.update, {"t": rows([1] * 8), "w": TABLE}, tx.init(params), params)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.chain(CLIP, ADAM),
+        optax.chain(optax.adamw(0.1), CLIP),
+        optax.chain(optax.centralize(), ADAM),
+        optax.apply_if_finite(ADAM, 3),
+        ox.skip_spikes(ox.quantize_state(optax.chain(CLIP, ADAM), min_size=1)),
+        optax.chain(optax.snapshot("norm", optax.tree.norm), ADAM),
+    ],
+)
+@pytest.mark.parametrize("names", ["t", "tw"])
+def test_a_global_norm_or_a_statistic_of_one_row_is_no_alarm(inner, names):
+    tx, params = ox.row_sparse(inner), dict.fromkeys(names, TABLE)
+    updates = jax.eval_shape(tx.update, params | {"t": rows([1, 2])}, tx.init(params), params)[0]
+    assert updates["t"].values.shape == (2, 8)
+
+
+def test_a_foreign_window_is_refused_only_for_rows():
+    tx = ox.row_sparse(optax.chain(optax.apply_every(2), ox.sgd(1.0)))
+    assert_close(train(tx, 0 * TABLE, [TABLE] * 2)[0], -2 * TABLE)
+    with pytest.raises(ValueError, match=r"(?s)gathers gradients over steps.*accumulator"):
+        train(tx, TABLE, [rows([1])])
+
+
 def compiled(inner, dtype, length, sharding=None):
     tx, table = ox.row_sparse(inner), jax.device_put(jnp.zeros((length, 8), dtype), sharding)
     step = jax.jit(make_step(tx), donate_argnums=(0, 1))
     return step.lower(table, tx.init(table), rows(range(16), dtype=dtype)).compile()
 
 
+@pytest.mark.costly
 @needs_jax("0.10.2")
 @inners
-def test_no_temporary_grows_with_the_table(inner, dtype):
-    if dtype == "bfloat16" and jax.__version_info__ < (0, 12):
-        dtype = "float16"  # These CPU compilers widen a bfloat16 table to scatter into it.
+def test_no_temporary_grows_with_the_table(inner, dtype, request):
+    widens = dtype == "bfloat16" and jax.__version_info__ < (0, 12)
+    reason = "These CPU compilers widen a bfloat16 table to scatter into it."
+    request.applymarker(pytest.mark.xfail(widens, reason=reason, strict=True))
     sizes = [compiled(inner, dtype, n).memory_analysis().temp_size_in_bytes for n in (4000, 40_000)]
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("name", ["adadelta", "adamw", "compensated"])
 def test_a_table_sharded_by_rows(name, kind):

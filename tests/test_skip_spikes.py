@@ -60,6 +60,51 @@ def test_training_goes_on_after_a_lasting_rise(rise):
     assert skipped([*STEADY, *(rise * STEADY), 100 * rise]) == [*range(64, 80), 128]
 
 
+@pytest.mark.parametrize(("window", "wait"), [(16, 16), (48, 32), (128, 64)])
+def test_the_length_of_the_warm_up(window, wait):
+    assert skipped([1] * (wait - 1) + [1e3], window=window) == []
+    assert skipped([1] * wait + [1e3], window=window) == [wait]
+
+
+@pytest.mark.parametrize("period", [3, 200])
+def test_sparse_rewards_are_learnt(period):
+    assert skipped([0] * 100 + ([1] + [0] * (period - 1)) * 100, window=128) == []
+
+
+@pytest.mark.parametrize(("share", "factor"), [(0.3, 2), (0.1, 100), (0.33, 1e8)])
+def test_a_second_source_is_learnt_and_a_spike_or_burst_above_it_is_not(share, factor):
+    rng = np.random.default_rng(0)
+    second = (np.arange(3000) >= 1000) & (rng.random(3000) < share)
+    norms = np.where(second, factor, 1) * rng.normal(1, 0.02, 3000)
+    norms[[2000, *range(2500, 2508)]] = 50 * factor
+    found = np.array(skipped(norms, window=128))
+    assert found[found > 1200].tolist() == [2000, *range(2500, 2508)] and len(found) < 9 + 12
+
+
+def test_never_more_than_half_a_window_in_a_row():
+    """Random mixtures of zeros, levels and growth."""
+    rng, longest = np.random.default_rng(0), 0
+    norms = []
+    for _ in range(200):
+        steps = rng.integers(1, 80)
+        level = 10 ** rng.uniform(-6, 6) * rng.choice([1, 1.3, 2]) ** np.arange(steps)
+        norms += [
+            *level * (rng.random(steps) < rng.choice([0.1, 0.5, 1])) * rng.lognormal(0, 0.1, steps)
+        ]
+    was_skipped, in_a_row = np.isin(np.arange(len(norms)), skipped(norms)), 0
+    assert not was_skipped[np.equal(norms, 0)].any()
+    for flag in was_skipped[np.nonzero(norms)]:
+        in_a_row = (in_a_row + 1) * flag
+        longest = max(longest, in_a_row)
+    assert longest == 16
+
+
+def test_another_replicas_padding_does_not_enter_the_norm():
+    tx = ox.skip_spikes(ox.accumulate(ox.sgd(1.0), 1, axis_name="d"), window=4)
+    step = jax.vmap(lambda g, n: tx.update(g, tx.init(ZERO), weight=n)[1].norms[0], axis_name="d")
+    assert step(jnp.array([3.0, 99, 4]), jnp.array([1, 0, 1])).tolist() == [5] * 3
+
+
 def test_a_norm_beyond_float32_is_a_spike_like_any_other():
     tx, huge = ox.skip_spikes(ox.sgd(1e-38), window=4), jnp.full(100, 3e38)
     _, state = train(tx, jnp.zeros(100), [jnp.ones(100)] * 4 + [huge] * 6)

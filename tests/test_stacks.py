@@ -39,6 +39,7 @@ def window(k, **settings):
     return ox.accumulate(ox.sgd(1.0), k, **settings)
 
 
+@pytest.mark.costly
 @wrappers
 def test_none_does_not_revive_a_closed_window(wrap, variant):
     grads = [{"a": 1.0, "b": b} for b in (100.0, 100.0, None, 2.0)]
@@ -94,6 +95,49 @@ def test_a_flush_on_a_bad_step_closes_only_the_window(weight, variant):
     found, state = train(tx, PAIR, grads, variant, flush=[False, True], weight=[1.0, weight])
     assert found == {"a": -1, "b": -1}
     assert optax.tree.get(state.inner_state.inner_states[1], "trace")["b"] == 1
+
+
+@pytest.mark.parametrize("flush", [True, np.True_])
+def test_a_jitted_window_still_hears_the_flush_of_a_skipped_step(flush, variant):
+    jitted = optax.GradientTransformationExtraArgs(window(4).init, jax.jit(window(4).update))
+    found, state = train(
+        ox.skip_nonfinite(jitted), ZERO, scalars(1, np.nan), variant, flush=[False, flush]
+    )
+    assert (found, state.inner_state.mini_step) == (-1, 0)
+
+
+def test_a_stage_that_lists_its_keywords_works_and_a_lost_flush_is_warned_of():
+    def update(grads, state, params=None, *, flush=False):
+        return window(2).update(grads, state, params, flush=flush)
+
+    tx = ox.skip_nonfinite(optax.GradientTransformationExtraArgs(window(2).init, update))
+    assert train(tx, ZERO, scalars(1, np.nan, 3))[0] == -2
+    with pytest.warns(UserWarning, match="`flush=True` is lost on a skipped step"):
+        tx.update(ZERO, tx.init(ZERO), flush=True)
+
+
+@pytest.mark.parametrize("axis_name", [None, "replicas"])
+def test_an_empty_flush_moves_only_what_an_inner_window_held(axis_name, variant):
+    groups = optax.partition({0: window(4), 1: ox.sgd(1.0, 0.9)}, {"a": 0, "b": 1})
+    tx, calls = (
+        ox.accumulate(groups, 1, axis_name=axis_name),
+        {"weight": [1, 0, 0], "flush": [False, True, True]},
+    )
+    found, state = train(tx, PAIR, [dict.fromkeys("ab", 1.0)] * 3, variant, **calls)
+    assert found == {"a": -1, "b": -1} and not ox.has_updated(state)
+    assert optax.tree.get(state.inner_opt_state.inner_states[1], "trace")["b"] == 1
+
+
+def test_neither_momentum_nor_decay_enters_the_norm_of_a_stage_that_needs_every_leaf():
+    strict = optax.stateless_with_tree_map(lambda g, p: g + p)
+    tx = ox.guard(optax.chain(strict, optax.trace(0.5), optax.clip_by_global_norm(1.0)))
+    assert train(tx, PAIR, [{"a": 0.0, "b": 200.0}, {"a": 1.0, "b": None}])[0] == {"a": 1, "b": 1}
+
+
+def test_has_updated_when_apply_if_finite_gives_up(variant):
+    tx, grads = optax.apply_if_finite(optax.adam(0.1), 1), scalars(1, np.nan, np.nan)
+    found = [bool(variant(ox.has_updated)(train(tx, ZERO, grads[:n])[1])) for n in (1, 2, 3)]
+    assert found == [True, False, True]
 
 
 def test_residuals_follow_only_what_was_released(variant):

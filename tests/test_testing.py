@@ -78,6 +78,7 @@ def test_an_exception_is_given_its_property():
         check_transformation(with_one_cached_array(), PARAMS)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "tx",
@@ -93,6 +94,7 @@ def test_sound_optimizers_pass_on_large_leaves(tx, dtype):
     check_transformation(tx, {"w": jnp.linspace(-1, 1, 300_000).astype(dtype)})
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [

@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests import models, two_hosts_worker
 from tests.helpers import assert_close
 
 
+@pytest.mark.slow
 def test_two_processes_match_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

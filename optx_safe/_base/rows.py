@@ -34,8 +34,9 @@ class Rows(_Fields):
                 indices = np.where(beyond, -1, indices.astype(np.int64))
         return super().__new__(cls, indices, values)
 
+    # Otherwise `_replace` would go round `__new__`.
     @classmethod
-    def _make(cls, iterable: Iterable[Any]) -> Self:  # `_replace` would go round `__new__`.
+    def _make(cls, iterable: Iterable[Any]) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         return cls(*iterable)
 
 

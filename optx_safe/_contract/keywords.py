@@ -20,8 +20,6 @@ LEFT_OUT = "_optx_safe_left_out"
 ROLL_CALL = "_optx_safe_roll_call"
 # A `Listener` that each stage tells its description and the updates that it returns.
 UPDATE_LISTENER = "_optx_safe_update_listener"
-# `None`. That it is there means that the leaves of this call are rows of larger ones.
-ON_ROWS = "_optx_safe_on_rows"
 
 Keywords = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ import optax
 from optx_safe._base.by_value import describe
 from optx_safe._base.differences import tree_rows
 from optx_safe._base.dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
-from optx_safe._base.errors import MismatchError
+from optx_safe._base.errors import MismatchError, OrderWarning
 from optx_safe._base.trees import (
     Leaves,
     Tree,
@@ -62,7 +62,7 @@ def audit(
         >>> optx_safe.audit(optx_safe.mixed_precision(optax.adam(1e-3)), params).findings
         ()
     """
-    with warnings.catch_warnings(action="ignore", category=order.OrderWarning):
+    with warnings.catch_warnings(action="ignore", category=OrderWarning):  # It is a finding.
         return _audit(tx, params, grads, extra_args)
 
 

@@ -165,7 +165,7 @@ def _with_zeros(step: Step, state: Tree) -> tuple[Step, Tree]:
         return dataclasses.replace(leaf, grad=jnp.zeros_like(like, leaf.grad_dtype), param=param)
 
     shown = step.with_leaves(map(stand_in, step.leaves, owned))
-    if walk.outermost(state):
+    if any(stage.dtypes is not None for _, stage in walk.nodes(state)):
         pairs = zip(key_paths(grads), step.leaves, strict=True)
         left_out = keywords.LeftOut(frozenset(path for path, leaf in pairs if leaf.left_out))
         shown = shown.with_keywords(**{keywords.LEFT_OUT: left_out})

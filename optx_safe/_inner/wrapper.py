@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import optax
+
 from optx_safe._base.by_value import Transformation
 from optx_safe._base.dtypes import Dtype
 from optx_safe._base.trees import Leaves, Tree
@@ -12,7 +14,7 @@ from optx_safe._numerics import devices
 from optx_safe._stages.order import check_order
 
 
-def checked_init(build: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
+def checked_init(build: Callable[[Tree], Any]) -> optax.TransformInitFn:
     """Checks the order of the stages in a new state, and puts it beside the parameters."""
 
     def init(params: Tree) -> Any:

@@ -186,7 +186,7 @@ def maxima_and_sum(
     def combined(a: Any, b: Any) -> Any:
         return (*map(lax.max, a[:-1], b[:-1]), a[-1] + b[-1])
 
-    if mesh_of(terms).empty:  # One pass. On a mesh, XLA would gather its partial results.
+    if on_one_device(terms):  # One pass. On several, XLA would gather its partial results.
         operands = (*terms, summand)
         starts = tuple(map(jnp.asarray, (*lowest, 0), (x.dtype for x in operands)))
         found = lax.reduce(operands, starts, combined, axes)

@@ -21,7 +21,7 @@ def _squares(array: jax.Array) -> jax.Array:
     size = jnp.abs(array.astype(widened(array.dtype)))
     # The maximum keeps XLA from squaring first and scaling afterwards.
     squares = tuple(jnp.maximum(size * scale, 0) ** 2 for scale in _SCALES)
-    if array.ndim and devices.mesh_of(array).empty:
+    if array.ndim and devices.on_one_device(array):
         # For a plain sum, the CPU stores a widened gradient. A sum of pairs fuses with the cast.
         zeros, last = (jnp.zeros((), size.dtype),) * 2, array.ndim - 1
         squares = lax.reduce(squares, zeros, lambda a, b: tuple(map(lax.add, a, b)), [last])

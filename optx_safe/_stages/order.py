@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from optx_safe._base.errors import OrderWarning
 from optx_safe._base.trees import Tree
 from optx_safe._stages import walk
 
@@ -27,10 +28,6 @@ def wrong_orders(state: Tree) -> Iterator[WrongOrder]:
                     conflict.remedy.format(outer=outer.name, inner=inner.name),
                     conflict.always_wrong,
                 )
-
-
-class OrderWarning(UserWarning):
-    """`audit` silences these, since it reports them as findings."""
 
 
 def check_order(state: Tree) -> None:

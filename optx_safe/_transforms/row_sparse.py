@@ -10,17 +10,17 @@ import optax
 
 from optx_safe._base.by_value import Transformation, by_value, public_path
 from optx_safe._base.dtypes import Record, cast, shape_of
-from optx_safe._base.errors import ShapeError, message
+from optx_safe._base.errors import ShapeError, WideStateWarning, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
-from optx_safe._contract import keywords, sparse
+from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import LeafStep, Step, checked_state
 from optx_safe._inner import joins
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
 from optx_safe._numerics import rows
-from optx_safe._stages import conflicts, ownership, walk
+from optx_safe._stages import conflicts, ownership
 from optx_safe._stages.stage import Stage
 
 _WHO = "row_sparse"
@@ -113,13 +113,13 @@ def row_sparse(inner: optax.GradientTransformation) -> Transformation:
             return jax.tree.map(lambda a, b: rows.scatter(b, touched[i].indices, a), new, old)
 
         small = step.with_leaves(map(_on_rows, step.leaves, touched))
-        if walk.outermost(state.inner_state):
-            small = small.with_keywords(**{keywords.ON_ROWS: None})
         small_state = ownership.map_owned(gathered, tables, state.inner_state)
-        steps, new = wrapped.update(small, small_state)
-        if (call := jax.tree.structure((updates, state))) not in checked_calls:
-            _check_joins(wrapped, small, small_state, touched)
-            checked_calls.add(call)  # An eager loop is traced for this only once.
+        # A small table's state is rightly wide, although more rows may be listed than it has.
+        with warnings.catch_warnings(action="ignore", category=WideStateWarning):
+            steps, new = wrapped.update(small, small_state)
+            if (call := jax.tree.structure((updates, state))) not in checked_calls:
+                _check_joins(wrapped, small, small_state, touched)
+                checked_calls.add(call)  # An eager loop is traced for this only once.
         new = ownership.map_owned(scattered, tables, new, state.inner_state)
         pairs = zip(treedef.flatten_up_to(small.updates(steps)), touched, strict=True)
         updates = treedef.unflatten(Rows(own.indices, u) if own else u for u, own in pairs)

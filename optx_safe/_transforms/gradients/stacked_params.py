@@ -75,8 +75,8 @@ class StackedParams:
 
     def _checked_length(self, who: str) -> int:
         lengths = [shape_of(leaf)[:1] for leaf in self.stack.values()]
-        usual = max(lengths, key=lengths.count, default=())
-        if usual in ((), (0,)) or checks.refused([(n, usual) for n in lengths], always=True):
+        usual: Any = max(lengths, key=lengths.count, default=())
+        if not any(usual) or checks.refused([(n, usual) for n in lengths], always=True):
             odd_first = sorted(self.stack, key=lambda i: shape_of(self.stack[i])[:1] == usual)
             raise ShapeError(
                 message(

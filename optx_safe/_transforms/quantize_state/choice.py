@@ -12,7 +12,7 @@ import jax
 from optx_safe._base.boxes import unboxed
 from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import FLOAT32, dtype_of, is_trainable, shape_of, widened
-from optx_safe._base.errors import message
+from optx_safe._base.errors import WideStateWarning, message
 from optx_safe._base.trees import Tree, flatten, path_name
 from optx_safe._contract.step import Step
 from optx_safe._numerics import codes
@@ -63,7 +63,7 @@ class Choice:
                 f"{step.who}: `init` makes codes of these arrays, but this state has them wide"
             )
             remedy = "Narrow them with from_plain_state(state, tx.init(params)), or pass keep=."
-            warnings.warn(message(headline, rows, remedy), stacklevel=5)
+            warnings.warn(message(headline, rows, remedy), WideStateWarning, stacklevel=5)
 
     def candidates(self, params: Tree, state: Tree) -> set[int]:
         """The large real arrays that are like their parameter, and that nothing has claimed."""

@@ -20,7 +20,7 @@ from optx_safe._base.trees import (
     trainable,
     widen,
 )
-from optx_safe._contract import checks, keywords
+from optx_safe._contract import checks
 from optx_safe._contract.step import LeafStep, Step
 from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
@@ -123,8 +123,7 @@ def quantize_state(
         _check_codes(stored, width)
         if not walk.rounding_stages(state):
             step = step.with_leaves(map(LeafStep.widened, step.leaves))
-        if keywords.ON_ROWS not in step.keywords:
-            choice.warn_of_wide_state(step, stored)
+        choice.warn_of_wide_state(step, stored)
         state = state._replace(dither_step=state.dither_step + 1)
         seeds = functools.partial(_seeds, state)
         steps, new = coded_step.update(wrapped, step, stored, seeds, width)
