@@ -8,18 +8,23 @@ from benchmarks import (
     half_precision,
     headlines,
     pages,
+    real_gradients,
     recipes,
     scaling,
     sparse,
     steps,
     training,
+    whole_step,
 )
 
 
 def main() -> None:
     tables = {
         "steps": lambda: steps.run(arguments.write),
-        "adadelta": steps.adadelta,
+        "peaks": whole_step.peaks,
+        "whole-steps": whole_step.times,
+        "held": recipes.held_by_optimizer,
+        "real-gradients": real_gradients.run,
         "training": training.run,
         "micro-batches": training.micro_batches,
         "sparse": sparse.run,
@@ -29,6 +34,9 @@ def main() -> None:
         "hard-gradients": recipes.hard_gradients,
         "accuracy": lambda: half_precision.accuracy(arguments.data),
         "finetuning": lambda: finetuning.run(arguments.write),
+        "smol": finetuning.smol,
+        "smol-1.7b": finetuning.largest,
+        "memory": headlines.memory,
         "comparison": headlines.comparison,
         "speed": headlines.speed,
     }

@@ -1,10 +1,12 @@
 """Compiles each step for an H100 and a TPU v5e, which need not be present, and reads the code.
 
-It fails if a step misses what the manual promises. Nothing runs on either device.
+It uses whichever of the two compilers is installed. It fails if a step misses what the manual
+promises. Nothing runs on either device.
 """
 
 import argparse
 import functools
+import importlib.metadata
 import os
 import re
 from typing import Any, NamedTuple
@@ -23,7 +25,7 @@ import optax
 from jax.experimental.topologies import get_topology_desc
 
 import optx_safe
-from benchmarks import pages
+from benchmarks import pages, scaling, whole_step
 from benchmarks.timing import ADAMW, PAIRS, STEPS, compiled_step, eight_bits
 
 _SIDE = 8192
@@ -91,9 +93,14 @@ class Cost(NamedTuple):
     roundings: int
 
 
-def _cost(tx: Any, dtype: str, device: Any) -> Cost:
-    options = {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else {}
+def _on(device: Any) -> tuple[Any, dict[str, Any]]:
+    """A sharding, and the compiler's options."""
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
+    return sharding, {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else {}
+
+
+def _cost(tx: Any, dtype: str, device: Any) -> Cost:
+    sharding, options = _on(device)
     compiled = compiled_step(tx, [(_SIDE, _SIDE)], dtype, sharding, **options)
     text = compiled.as_text()
     blocks = {
@@ -143,37 +150,44 @@ def _misses(name: str, ours: Cost, theirs: Cost) -> list[str]:
     return [promise for promise, kept in promises.items() if not kept]
 
 
+def _kernels(target: str, device: Any, misses: list[str]) -> str:
+    rows = []
+    for name, (tx, peer, dtype) in _STEPS.items():
+        ours, theirs = _cost(tx, dtype, device), _cost(peer, "float32", device)
+        rows.append([name, *(f"{a:g} ({b:g})" for a, b in zip(ours[:3], theirs[:3], strict=True))])
+        if not f"{target}, {name}".startswith(_EXCEPTED):
+            misses += [f"{target}, {name}: {miss}" for miss in _misses(name, ours, theirs)]
+    return pages.table([target, "Kernels", "Temporaries", "Traffic"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update the page under docs/")
-    write = parser.parse_args().write
-    topologies = {
-        "H100": get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1"),
-        "TPU v5e": get_topology_desc("v5e:2x2", "tpu"),
-    }
-    rows, misses = [], []
-    for target, topology in topologies.items():
-        for name, (tx, peer, dtype) in _STEPS.items():
-            ours = _cost(tx, dtype, topology.devices[0])
-            theirs = _cost(peer, "float32", topology.devices[0])
-            pairs = zip(ours[:3], theirs[:3], strict=True)
-            rows.append([target, name, *(f"{value:g}" for pair in pairs for value in pair)])
-            if not f"{target}, {name}".startswith(_EXCEPTED):
-                misses += [f"{target}, {name}: {miss}" for miss in _misses(name, ours, theirs)]
-    header = [
-        "Target",
-        "Step",
-        "Kernels",
-        "Optax",
-        "Temporaries, B/weight",
-        "Optax",
-        "Least traffic, B/weight",
-        "Optax",
-    ]
-    text = f"{pages.table(header, rows, 2)}\n\n*Compiled with {pages.versions('libtpu')}.*"
-    print(text)
-    if write:
-        pages.publish("compilers", text)
+    parser.add_argument("--write", action="store_true", help="update the pages under docs/")
+    write, misses = parser.parse_args().write, []
+    installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
+    if not installed & {"jax-cuda13-plugin", "libtpu"}:
+        raise SystemExit("Neither compiler is installed.")
+
+    def report(name: str, table: str, *packages: str) -> None:
+        text = f"{table}\n\n*Compiled with {pages.versions(*packages)}.*"
+        print(text, flush=True)
+        if write:
+            pages.publish(name, text)
+
+    if "jax-cuda13-plugin" in installed:
+        device = get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices[0]
+        sharding, options = _on(device)
+        report("h100", _kernels("H100", device, misses))
+        report(
+            "h100-peaks", whole_step.peak_table(whole_step.LLAMA_2_7B, 1024, sharding, **options)
+        )
+        report(
+            "h100-compilation",
+            pages.table(scaling.COMPILE_HEADER, [scaling.unstacked_llama(sharding, **options)]),
+        )
+    if "libtpu" in installed:
+        device = get_topology_desc("v5e:2x2", "tpu").devices[0]
+        report("tpu", _kernels("TPU v5e", device, misses), "libtpu")
     if misses:
         raise SystemExit("\n".join(["Missed:", *misses]))
 

@@ -6,7 +6,7 @@ from benchmarks import flash_peer, pages
 def _span(cells: list[str]) -> str:
     values = [float(cell.rstrip("x").replace(",", "")) for cell in cells]
     low, high = (
-        f"{x:,.0f}" if x >= 100 else f"{x:.2f}" if x < 0.5 else f"{x:.1f}"
+        f"{x:,.0f}" if x >= 100 else f"{x:.2f}" if x < 1 else f"{x:.1f}"
         for x in (min(values), max(values))
     )
     return low if low == high else f"{low} to {high}"
@@ -18,52 +18,49 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
     ]
 
 
+def memory() -> str:
+    tables = {"H100, 6.7B weights": "h100-peaks", "CPU, 1.3B weights": "peaks-newest"}
+    steps = ["Int8 residual, `layerwise_step`", "Int8 residual, ordinary step", "Float32 Optax"]
+    rows = [
+        [label, *(f"{float(_column(table, 'Peak, B/weight', Step=step)[0]):.1f}" for step in steps)]
+        for label, table in tables.items()
+    ]
+    return pages.table(
+        ["Peak, bytes a weight", "`layerwise_step`", "Ordinary step", "Float32 Optax"], rows
+    )
+
+
 def comparison() -> str:
-    recipes = {row["Recipe"]: row for row in pages.read("recipes")}
-    shown = {
-        "8-bit state, int8 residual": "Adam: error",
-        "Optax, float32": None,
-        flash_peer.NAME: f"Adam in {flash_peer.NAME}: error",
-    }
+    names = ["8-bit state, int8 residual", "Optax, float32", flash_peer.NAME]
     labels = {
         "Parameters plus state, B/weight": "Held, B/weight",
-        "Peak with gradients, B/weight": "Peak, B/weight",
-        "Optimizer step on a CPU, over float32's": "Time over float32's",
         "Held-out loss of a small transformer": "Held-out loss",
     }
     rows = [
-        [label, *(recipes.get(name, {}).get(key, "-") for name in shown)]
+        [label, *("".join(_column("recipes", key, Recipe=name)) or "-" for name in names)]
         for label, key in labels.items()
     ]
-    errors = pages.read("hard-gradients")
-    spans = (
-        _span([row[key] for row in errors]) if key in errors[0] else "-" for key in shown.values()
-    )
-    rows.append(["Error of Adam's updates on hard gradients", *spans])
+    for label, key in (
+        ("Error of Adam's updates on hard gradients", "Error"),
+        ("The median weight's error", "Median weight's"),
+    ):
+        ours, peer = (
+            _column("hard-gradients", key, Optimizer=name)
+            for name in ("Adam", f"Adam in {flash_peer.NAME}")
+        )
+        rows.append([label, _span(ours), "-", _span(peer) if peer else "-"])
     return pages.table(["AdamW", "optx_safe", "Optax, float32", flash_peer.NAME], rows)
 
 
 def speed() -> str:
     def large(step: str) -> list[str]:
-        return [
-            row["Speed-up"]
-            for row in pages.read("steps")
-            if row["Step"] == step and float(row["Weights"].rstrip("M")) >= 10
-        ]
-
-    adadelta = _span(
-        [
-            *large("Adadelta"),
-            *_column("adadelta", "Speed-up"),
-            *_column("adadelta-newest", "Speed-up"),
-        ]
-    )
+        return [row[step] for row in pages.read("steps") if float(row["Weights"].rstrip("M")) >= 10]
 
     def whole(name: str) -> str:
-        return _span(_column("training", "Speed-up", Optimizer=name))
+        return _span(_column("training", name))
 
     rows = [
-        ["Adadelta", adadelta, whole("Adadelta")],
+        ["Adadelta", _span(large("Adadelta")), whole("Adadelta")],
         [
             "Accumulated Adadelta, against `MultiSteps`",
             _span(large("Accumulated Adadelta")),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optax.contrib
 
 import optx_safe
 from benchmarks import flash_peer, pages, streams
@@ -151,14 +152,34 @@ def hard_gradients() -> str:
         errors, norms = zip(
             *(streams.compare(*pair, stream, scale) for scale in (1, 1e-3)), strict=True
         )
-        return [max(errors), max(norms, key=lambda norm: abs(norm - 1))]
+        medians = [streams.median_error(*pair, stream, scale) for scale in (1, 1e-3)]
+        return [max(errors), max(medians), max(norms, key=lambda norm: abs(norm - 1))]
 
     def shown(value: float) -> str:
         return f"{value:.2f}" if value < 100 else f"{value:,.0f}"
 
     rows = [
-        [stream, *(shown(x) for pair in columns.values() for x in worst(pair, stream))]
+        [name, stream, *map(shown, worst(pair, stream))]
+        for name, pair in columns.items()
         for stream in streams.STREAMS
     ]
-    header = ["Gradients", *(f"{name}: {what}" for name in columns for what in ("error", "norm"))]
-    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
+    header = ["Optimizer", "Gradients", "Error", "Median weight's", "Norm"]
+    return f"{pages.table(header, rows, 2)}\n\n{pages.machine()}"
+
+
+def held_by_optimizer() -> str:
+    optimizers = {
+        "AdamW": optax.adamw(1e-3),
+        "Lion": optax.lion(1e-4),
+        "Muon": optax.contrib.muon(1e-3),
+        "Schedule-free AdamW": optax.contrib.schedule_free_adamw(1e-3),
+        "Adafactor": optax.adafactor(1e-3),
+    }
+    rows = []
+    for name, tx in optimizers.items():
+        plain = held_bytes(Recipe("float32", lambda _, tx=tx: tx))
+        ours = held_bytes(
+            Recipe("bfloat16", lambda _, tx=tx: eight_bits(tx, residual_dtype="int8"))
+        )
+        rows.append([name, f"{ours:.1f}", f"{plain:.1f}", f"{ours / plain:.2f}"])
+    return pages.table(["Held, B/weight", "Ours", "Float32", "Ratio"], rows)

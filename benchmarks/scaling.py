@@ -13,7 +13,9 @@ import optax
 
 import optx_safe
 from benchmarks import pages
-from benchmarks.timing import ADAMW, PAIRS, Shapes, compiled_step
+from benchmarks.timing import ADAMW, PAIRS, Shapes, compiled_step, eight_bits
+
+COMPILE_HEADER = ["Step", "Ours, s", "Optax, s", "Ratio"]
 
 
 def _cold_seconds(jobs: Sequence[Callable[[], object]], rounds: int = 3) -> list[float]:
@@ -35,20 +37,24 @@ def _leaves(count: int) -> Shapes:
     return [(16, 16 + i % 10) for i in range(count)]
 
 
+def unstacked_llama(sharding: Any = None, **options: Any) -> list[str]:
+    """A row of the table: the recommended stack on 72 leaves, against float32 AdamW."""
+    shapes: Shapes = [*[(256,)] * 2, *[(256, 256)] * 4, (704, 256), (704, 256), (256, 704)] * 8
+    pair = (eight_bits(ADAMW, residual_dtype="int8"), "bfloat16"), (ADAMW, "float32")
+    jobs = [functools.partial(compiled_step, tx, shapes, d, sharding, **options) for tx, d in pair]
+    return _row("8-bit AdamW, int8 residual, 72 leaves of a Llama", *_cold_seconds(jobs, rounds=1))
+
+
+def _row(name: str, ours: float, theirs: float) -> list[str]:
+    return [name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.1f}"]
+
+
 def compilation() -> str:
-    pairs = {f"{name}, against Optax": (*pair, "float32") for name, pair in PAIRS.items()}
-    stochastic, compensated = (
-        optx_safe.mixed_precision(ADAMW, rounding=r) for r in ("stochastic", "compensated")
-    )
-    pairs["Stochastic AdamW, against compensated"] = stochastic, compensated, "bfloat16"
     rows = []
-    for name, (*pair, dtype) in pairs.items():
-        ours, theirs = _cold_seconds(
-            [functools.partial(compiled_step, tx, _leaves(100), dtype) for tx in pair]
-        )
-        rows.append([name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"])
-    header = ["Step", "First, s", "Second, s", "First over second"]
-    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
+    for name, pair in PAIRS.items():
+        jobs = [functools.partial(compiled_step, tx, _leaves(100), "float32") for tx in pair]
+        rows.append(_row(f"{name}, 100 small leaves", *_cold_seconds(jobs)))
+    return f"{pages.table(COMPILE_HEADER, [*rows, unstacked_llama()])}\n\n{pages.machine()}"
 
 
 def _check_seconds(params: Any, init: Any) -> float:

@@ -1,18 +1,11 @@
 """Update plus apply, beside Optax, PyTorch and the speed of memory."""
 
-import math
-from unittest import mock
-
-import jax.numpy as jnp
 import optax
 
 from benchmarks import pages, plot, torch_peers
 from benchmarks.timing import (
-    PAIRS,
     STEPS,
     TREES,
-    Shapes,
-    compiled_step,
     interleaved,
     step_runner,
     weights,
@@ -34,57 +27,15 @@ def run(write: bool) -> str:
         if with_peers:
             runners |= {_ADD: step_runner(optax.identity(), shapes)} | torch_peers.runners(shapes)
         ms = interleaved(runners, rounds=3 if tree == "4 huge leaves" else 15)
-        rows += [[tree, f"{weights(shapes) / 1e6:.3g}M", *_row(name, ms, shapes)] for name in STEPS]
+        speed_ups = (f"{ms[f'Optax {name}'] / ms[name]:.2f}x" for name in STEPS)
+        rows.append([tree, f"{weights(shapes) / 1e6:.3g}M", *speed_ups])
         if with_peers:
             others = _others(ms)
             if write:
                 plot.step_times(list(STEPS), ms, weights(shapes), pages.DOCS / "step-times.png")
-    header = [
-        "Tree",
-        "Weights",
-        "Step",
-        "Ours, ms",
-        "Optax, ms",
-        "Speed-up",
-        "Temporaries, B/weight",
-        "Optax",
-    ]
     footer = pages.machine(*["torch"] * torch_peers.INSTALLED)
-    return f"{pages.table(header, rows, 3)}\n\nOn the four large leaves:\n\n{others}\n\n{footer}"
-
-
-def adadelta() -> str:
-    """Its speed-up depends on the tree and on the compiler, and so does that of taking turns."""
-    (tx, peer), rows = PAIRS["Adadelta"], []
-    trees: dict[str, Shapes] = {
-        "3 leaves of 4M": [(2000, 2000)] * 3,
-        "Transformer": TREES["Transformer"],
-    }
-    for tree, shapes in trees.items():
-        runners = {
-            name: step_runner(one, shapes) for name, one in zip("abc", (tx, tx, peer), strict=True)
-        }
-        with mock.patch("optx_safe._numerics.leaf_order._WORTH_WAITING", math.inf):
-            runners["b"]()  # The first call traces it.
-        ours, at_once, theirs = interleaved(runners).values()
-        rows.append([tree, f"{ours:.3g}", f"{theirs / ours:.2f}x", f"{theirs / at_once:.2f}x"])
-    header = ["Tree", "Ours, ms", "Speed-up", "Speed-up without turns"]
-    return f"{pages.table(header, rows)}\n\n{pages.machine()}"
-
-
-def _row(name: str, ms: dict[str, float], shapes: Shapes) -> list[str]:
-    ours, theirs, dtype = STEPS[name]
-    temporaries = [
-        compiled_step(tx, shapes, its_dtype).memory_analysis().temp_size_in_bytes / weights(shapes)
-        for tx, its_dtype in ((ours, dtype), (theirs, jnp.float32))
-    ]
-    mine, peer = ms[name], ms[f"Optax {name}"]
-    return [
-        name,
-        *(f"{time:.3g}" if time < 999 else f"{time:.0f}" for time in (mine, peer)),
-        f"{peer / mine:.2f}x",
-        *(f"{x:.1f}" for x in temporaries),
-    ]
+    table = pages.table(["Tree", "Weights", *STEPS], rows)
+    return f"{table}\n\nOn the four large leaves:\n\n{others}\n\n{footer}"
 
 
 def _others(ms: dict[str, float]) -> str:

@@ -46,6 +46,15 @@ def score(found: Any, expected: Any) -> tuple[float, float]:
     return float(np.linalg.norm(found - expected) / norm), float(np.linalg.norm(found) / norm)
 
 
+def median_error(tx: Any, reference: Any, stream: str, scale: float = 1.0) -> float:
+    """That of the median weight, which a few wild ones do not move."""
+    grads = gradients(stream, scale)
+    found, expected = (np.float64(updates(one, grads)[-SCORED:]) for one in (tx, reference))
+    return float(
+        np.median(np.linalg.norm(found - expected, axis=0) / np.linalg.norm(expected, axis=0))
+    )
+
+
 def compare(tx: Any, reference: Any, stream: str, scale: float = 1.0) -> tuple[float, float]:
     grads = gradients(stream, scale)
     return score(updates(tx, grads), updates(reference, grads))

@@ -35,22 +35,13 @@ def run() -> str:
     rows = []
     for sizes in _MODELS:
         weights = sum(leaf.size for leaf in jax.tree.leaves(mlp.init(sizes)))
-        for name, pair in PAIRS.items():
-            for loop, scanned in (("One call a step", False), ("In `scan`", True)):
+        for loop, scanned in (("One call a step", False), ("In `scan`", True)):
+            rows.append([f"{weights / 1e6:.1f}M", loop])
+            for pair in PAIRS.values():
                 runners = {str(i): _runner(tx, sizes, scanned) for i, tx in enumerate(pair)}
                 ours, theirs = interleaved(runners, rounds=5).values()
-                rows.append(
-                    [
-                        f"{weights / 1e6:.1f}M",
-                        name,
-                        loop,
-                        f"{ours:.3g}",
-                        f"{theirs:.3g}",
-                        f"{theirs / ours:.2f}x",
-                    ]
-                )
-    header = ["Weights", "Optimizer", "Loop", "Ours, ms", "Optax, ms", "Speed-up"]
-    return f"{pages.table(header, rows, 3)}\n\n{pages.machine()}"
+                rows[-1].append(f"{theirs / ours:.2f}x")
+    return f"{pages.table(['Weights', 'Loop', *PAIRS], rows, 2)}\n\n{pages.machine()}"
 
 
 def micro_batches() -> str:

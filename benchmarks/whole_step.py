@@ -22,7 +22,7 @@ LLAMA_60M = llama.Config(8192, 512, 1536, 15, 8)
 class Recipe(NamedTuple):
     rounding: dict[str, Any] | None  # `None` is float32 Optax.
     layerwise: bool
-    count: int
+    parts: int  # Micro-batches.
     clips: bool
 
     @property
@@ -46,7 +46,7 @@ def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
     clips_inside = recipe.clips and not recipe.layerwise
     tx = optax.chain(optax.clip_by_global_norm(1.0), ADAMW) if clips_inside else ADAMW
     if recipe.rounding is not None:
-        summed = {"grad_dtype": "float32"} if recipe.count > 1 else {}
+        summed = {"grad_dtype": "float32"} if recipe.parts > 1 else {}
         tx = eight_bits(tx, **recipe.rounding, **summed)
     before, layer, after, loss = (
         functools.partial(f, config=config)
@@ -55,13 +55,13 @@ def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
 
     def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
         if recipe.layerwise:
-            settings: Any = {"count": recipe.count, "max_norm": 1.0 if recipe.clips else None}
+            settings: Any = {"count": recipe.parts, "max_norm": 1.0 if recipe.clips else None}
             return optx_safe.layerwise_step(tx, before, layer, after, **settings)(
                 params, state, rows
             )[:2]
-        if recipe.count > 1:
+        if recipe.parts > 1:
             return advance(
-                tx, params, state, optx_safe.microbatched_grad(loss, recipe.count)(params, rows)[1]
+                tx, params, state, optx_safe.microbatched_grad(loss, recipe.parts)(params, rows)[1]
             )
         return advance(tx, params, state, jax.grad(loss)(params, rows))
 
@@ -86,7 +86,7 @@ def memory(
     (tx, step), params = build(recipe, config), abstract_params(config, recipe.dtype)
     arguments = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-        (params, jax.eval_shape(tx.init, params), np.zeros((recipe.count, tokens + 1), np.int32)),
+        (params, jax.eval_shape(tx.init, params), np.zeros((recipe.parts, tokens + 1), np.int32)),
     )
     return step.lower(*arguments).compile(options or None).memory_analysis()
 
