@@ -1,6 +1,5 @@
 site_name: optx_safe
 theme:
-  name: material
   font: false
   palette:
     - media: "(prefers-color-scheme: light)"
@@ -9,10 +8,14 @@ theme:
       scheme: slate
 nav:
   - index.md
+  - memory.md
   - half-precision.md
+  - 8-bit-state.md
+  - layerwise.md
   - accumulation.md
+  - embeddings.md
   - finetuning.md
-  - any-optimizer.md
+  - debugging.md
   - contract.md
   - devices.md
   - frameworks.md
@@ -20,9 +23,6 @@ nav:
   - performance.md
   - architecture.md
   - api.md
-validation:
-  anchors: warn
-  omitted_files: warn
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
