@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
-from tests.helpers import assert_close, assert_same_bits, random_like, train
+from tests.helpers import assert_close, assert_same_bits, needs_jax, random_like, train
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 ADAMW = optax.adamw(1e-2)
@@ -70,6 +70,7 @@ def test_nnx_optimizer(nnx, jit):
 
 
 @pytest.mark.costly
+@needs_jax("0.10.2")
 @mesh_kinds
 @pytest.mark.parametrize("jit", [False, True])
 def test_sharded_nnx_resumes_into_its_abstract_self(nnx, kind, jit, tmp_path):
@@ -113,6 +114,7 @@ def test_readers_on_an_nnx_optimizer(nnx):
 
 
 @pytest.mark.costly
+@needs_jax("0.10.2")
 @mesh_kinds
 @pytest.mark.parametrize("names", [(None, "b"), ("a", "b")])
 def test_linen_with_get_sharding(kind, names):

@@ -29,7 +29,7 @@ def exported_factories():
 
 
 FACTORIES = dict(exported_factories())
-del FACTORIES["measure_with_ema"]  # It returns a measurement for `monitor`, not updates.
+FACTORIES.pop("measure_with_ema", None)  # It returns a measurement for `monitor`, not updates.
 INNER = optax.sgd(0.1, 0.9)
 LABELS = {"b": "first", "w": "second"}
 # A value for each required argument.

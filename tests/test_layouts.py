@@ -26,6 +26,8 @@ def like(names=layouts.CASES):
 
 
 def from_pickle():
+    if jax.__version_info__ < (0, 10):
+        pytest.skip("the Flax that runs here cannot unpickle the variables of a later one")
     return pickle.loads((FOLDER / "states.pickle").read_bytes())
 
 

@@ -85,7 +85,10 @@ def test_an_exception_is_given_its_property():
     [
         optax.adamw(1e-3),
         optax.lion(1e-3),
-        optax.noisy_sgd(0.1, key=0),
+        pytest.param(
+            optax.noisy_sgd(0.1, key=0),
+            marks=pytest.mark.skipif(optax.__version__ == "0.2.6", reason="it reuses its key"),
+        ),
         ox.mixed_precision(optax.adam(1e-3)),
         ox.mixed_precision(optax.adam(1e-3), rounding="stochastic"),
     ],

@@ -60,7 +60,6 @@ def test_a_centred_variance_survives_a_large_mean(inner):
     ("inner", "expected"),
     [
         (optax.chain(optax.apply_every(4), optax.trace(0.9)), {"1/trace"}),
-        (optax.contrib.madgrad(0.1), set()),
         (optax.adagrad(0.1), {"0/sum_of_squares"}),
         (optax.scale_by_yogi(), {"mu", "nu"}),
         (optax.scale_by_adan(), {"m", "v", "n", "g"}),
@@ -73,6 +72,11 @@ def test_a_centred_variance_survives_a_large_mean(inner):
 )
 def test_only_what_must_stays_wide(inner, expected):
     assert narrowed(ox.quantize_state(inner)) == expected
+
+
+@pytest.mark.skipif(not hasattr(optax.contrib, "madgrad"), reason="needs a newer Optax")
+def test_madgrad_stays_wide():
+    assert narrowed(ox.quantize_state(optax.contrib.madgrad(0.1))) == set()
 
 
 def test_a_copy_of_the_weights_is_found_inside_a_jit_and_a_window():
