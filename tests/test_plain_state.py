@@ -58,6 +58,14 @@ def test_through_row_sparse_and_loss_scaling():
     near(ox.plain_state(state), plain, 0.08)
 
 
+def test_codes_whose_rows_share_a_header_get_one_each_under_row_sparse():
+    table, dense = jnp.ones((512, 8)), ox.quantize_state(ADAM)
+    old, tx = train(dense, table, [random_like(table, 1)])[1], ox.row_sparse(dense)
+    state = ox.from_plain_state(old.inner_state, tx.init(table))
+    ox.check_state(tx, state, table)
+    near(ox.plain_state(state), ox.plain_state(old), 0.08)
+
+
 def stack(bits):
     inner = ox.accumulate(ox.quantize_state(ADAM, bits=bits), 3)
     return ox.mixed_precision(ox.loss_scaling(inner, init_scale=2.0, growth_interval=2))

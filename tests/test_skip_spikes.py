@@ -81,6 +81,15 @@ def test_a_second_source_is_learnt_and_a_spike_or_burst_above_it_is_not(share, f
     assert found[found > 1200].tolist() == [2000, *range(2500, 2508)] and len(found) < 9 + 12
 
 
+@pytest.mark.parametrize(("last", "also"), [(5.9, []), (6.1, [70])])
+def test_a_rise_recurs_only_at_half_its_size_or_above(last, also):
+    assert skipped([*STEADY, *[3, 1] * 3, last]) == [64, 66, 68, *also]
+
+
+def test_zeros_do_not_push_the_history_out():
+    assert skipped([*STEADY, *[0] * 100, 1e3]) == [164]
+
+
 def test_never_more_than_half_a_window_in_a_row():
     """Random mixtures of zeros, levels and growth."""
     rng, longest = np.random.default_rng(0), 0
