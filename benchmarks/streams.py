@@ -47,12 +47,11 @@ def score(found: Any, expected: Any) -> tuple[float, float]:
 
 
 def median_error(tx: Any, reference: Any, stream: str, scale: float = 1.0) -> float:
-    """That of the median weight, which a few wild ones do not move."""
+    """That of the median weight that moves, which a few wild ones do not move."""
     grads = gradients(stream, scale)
     found, expected = (np.float64(updates(one, grads)[-SCORED:]) for one in (tx, reference))
-    return float(
-        np.median(np.linalg.norm(found - expected, axis=0) / np.linalg.norm(expected, axis=0))
-    )
+    errors, sizes = (np.linalg.norm(x, axis=0) for x in (found - expected, expected))
+    return float(np.median(errors[sizes > 0] / sizes[sizes > 0]))
 
 
 def compare(tx: Any, reference: Any, stream: str, scale: float = 1.0) -> tuple[float, float]:

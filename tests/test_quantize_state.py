@@ -88,6 +88,20 @@ def test_a_signed_row_buys_range_only_if_many_values_need_it(tiny, kept, mantiss
     assert 2.0 ** -(mantissa + 1) < np.abs(found - values).max() <= 2.0**-mantissa
 
 
+def test_momentum_that_only_decays_costs_its_row_no_precision():
+    """Half the row sinks out of reach. Three mantissa bits keep the rest within an eighth."""
+    tx = ox.quantize_state(optax.trace(0.5), min_size=1)
+    steady = np.float32(np.random.default_rng(0).uniform(0.55, 0.95, (8, 64)))
+    grads = np.tile(np.hstack([steady, 0 * steady]), (25, 1, 1))
+    grads[0, :, 64:] = -1e-3
+
+    def step(state, grad):
+        exact, state = tx.update(grad, state)
+        return state, jnp.abs(ox.plain_state(state).trace - exact).max()
+
+    assert 1 / 16 < jax.lax.scan(step, tx.init(steady.repeat(2, 1)), grads)[1].max() <= 1 / 8
+
+
 def moves(tx, grads):
     found, expected = (scan(one, 0 * grads[0], grads)[0] for one in (ox.quantize_state(tx), tx))
     return np.float64(found), np.float64(expected)
@@ -139,7 +153,7 @@ def test_the_key_sets_the_dither():
 @pytest.mark.parametrize("stream", streams.STREAMS)
 def test_updates_follow_float32_on_hard_gradients(stream, tx, scale):
     error, norm = streams.compare(ox.quantize_state(tx), tx, stream, scale)
-    assert error < 0.25 and abs(norm - 1) < 0.08
+    assert error < (0.12 if tx is ADAM else 0.2) and abs(norm - 1) < 0.08
 
 
 @pytest.mark.parametrize(

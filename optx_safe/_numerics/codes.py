@@ -31,6 +31,7 @@ _SHORTEST_ROW = 32
 # The least and the most mantissa bits. A signed row usually takes one more at least.
 _MANTISSA = {8: (2, 6), 16: (7, 14)}
 _COARSE = 21  # The bits of a float32 below its first two mantissa bits.
+_SIXTEENTH = 2**19  # Of a binade, in the bits of a float32.
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
 
@@ -87,11 +88,14 @@ def _as_bits(values: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="bits")
-def header_for(values: jax.Array, like: jax.Array, *, bits: int) -> jax.Array:
+def header_for(
+    values: jax.Array, like: jax.Array, old: jax.Array | None = None, *, bits: int
+) -> jax.Array:
     """The header of `values`. `like` is their last one, from which it takes its shape and a hint.
 
     A signed row gives up a mantissa bit for range if it would otherwise lose more than one value
-    in 128. The smallest value alone is no guide, since some momentum is always crossing zero.
+    in 128. The smallest value alone is no guide, since some momentum is always crossing zero. Nor
+    do values count that are shrinking fast from `old`, as momentum does that gets no gradient.
     """
     least, most = _MANTISSA[bits]
     floats = _as_bits(values)
@@ -99,16 +103,17 @@ def header_for(values: jax.Array, like: jax.Array, *, bits: int) -> jax.Array:
     magnitude = jnp.where(magnitude < _INFINITY, magnitude, 0)
     # One pass cannot count against the top that it is still looking for, so the last one serves.
     reach = (2 ** (bits - 1) - 4) >> (least - 1)
-    bottom = ((like.astype(INT32) >> 4) - reach) << _COARSE
-    votes = jnp.where(magnitude < bottom, np.float32(127), np.float32(-1))
+    lost = magnitude < ((like.astype(INT32) >> 4) - reach) << _COARSE
+    if old is not None:
+        lost &= magnitude >= (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH
+    votes = jnp.where(magnitude == 0, 0, jnp.where(lost, np.float32(127), np.float32(-1)))
     # Less 1, zero wraps round to the top, and so cannot be the smallest.
-    terms = (magnitude, -((magnitude - 1) & _MAGNITUDE), (floats >> 31) & magnitude)
+    terms = magnitude, -((magnitude - 1) & _MAGNITUDE)
+    negative = ((floats >> 31) & magnitude != 0).astype(FLOAT32)
     axes = [axis for axis, size in enumerate(like.shape) if size == 1]
-    high, low, negative, tally = devices.maxima_and_sum(
-        terms, (0, -_MAGNITUDE, 0), jnp.where(magnitude == 0, 0, votes), axes, like
-    )
+    high, low, negatives, tally = devices.maxima_and_sums(terms, (negative, votes), axes, like)
 
-    signed = (negative != 0).astype(INT32)
+    signed = (negatives > 0).astype(INT32)
     top = jnp.minimum((high + (2**_COARSE - 1)) >> _COARSE, (_INFINITY >> _COARSE) - 1)
     span = jnp.maximum(top - (-low >> _COARSE), 1)
     # The most mantissa bits with which the codes reach from the top down to the smallest value.

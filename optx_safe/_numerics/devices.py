@@ -174,28 +174,33 @@ def on_one_device(arrays: Tree) -> bool:
     return mesh_of(arrays).size <= 1
 
 
-def maxima_and_sum(
-    terms: Sequence[jax.Array],
-    lowest: Sequence[int],
-    summand: jax.Array,
+def maxima_and_sums(
+    terms: tuple[jax.Array, jax.Array],
+    summands: tuple[jax.Array, jax.Array],
     axes: Sequence[int],
     like: jax.Array,
 ) -> list[jax.Array]:
-    """The largest of each term, then the sum, along `axes` and all devices that share `like`."""
+    """Two int32 maxima and two float32 sums, along `axes` and all devices that share `like`."""
 
     def combined(a: Any, b: Any) -> Any:
-        return (*map(lax.max, a[:-1], b[:-1]), a[-1] + b[-1])
+        return lax.max(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2], a[3] + b[3]
 
-    if on_one_device(terms):  # One pass. On several, XLA would gather its partial results.
-        operands = (*terms, summand)
-        starts = tuple(map(jnp.asarray, (*lowest, 0), (x.dtype for x in operands)))
-        found = lax.reduce(operands, starts, combined, axes)
-    else:
-        found = [*(term.max(axes) for term in terms), summand.sum(axes)]
-    *maxima, total = (jnp.expand_dims(one, axes) for one in found)
-    if across := replica_axes(total, like, ()):
-        return [*lax.pmax(maxima, across), lax.psum(total, across)]
-    return [*maxima, total]
+    def together() -> list[jax.Array]:
+        lowest, zero = jnp.int32(jnp.iinfo(jnp.int32).min), jnp.float32(0)
+        return list(lax.reduce((*terms, *summands), (lowest, lowest, zero, zero), combined, axes))
+
+    def apart() -> list[jax.Array]:
+        # For a fourth reduction, the GPU compiler would store what they all read.
+        both = lax.complex(*summands).sum(axes)
+        return [*(term.max(axes) for term in terms), both.real, both.imag]
+
+    # Only the CPU needs them together to make one pass. The GPU would then make one for each array,
+    # and several devices would gather their partial results.
+    found = lax.platform_dependent(cpu=together, default=apart) if on_one_device(terms) else apart()
+    found = [jnp.expand_dims(one, axes) for one in found]
+    if across := replica_axes(found[0], like, ()):
+        return [*lax.pmax(found[:2], across), *lax.psum(found[2:], across)]
+    return found
 
 
 def on_any(flag: jax.Array, axes: Axes) -> jax.Array:

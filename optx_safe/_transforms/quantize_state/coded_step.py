@@ -30,8 +30,11 @@ def update(
         updates, new = inner.update(step, treedef.unflatten(wide))
         return updates, jax.tree.leaves(new)
 
-    def headers_of(new: Leaves) -> dict[int, jax.Array]:
-        return {i: codes.header_for(new[i], old.header, bits=bits) for i, old in coded.items()}
+    def headers_of(new: Leaves, old: dict[int, Codes] = coded) -> dict[int, jax.Array]:
+        return {
+            i: codes.header_for(new[i], coded[i].header, codes.decode(old[i]), bits=bits)
+            for i in coded
+        }
 
     has_branches = any(stage.ran for _, stage in walk.nodes(state))
     if has_branches or not any(map(is_traced, jax.tree.leaves(coded))):
@@ -57,7 +60,7 @@ def update(
 
 
 def _with_headers(
-    run: Any, headers_of: Callable[[Leaves], Tree], coded: Tree
+    run: Any, headers_of: Callable[..., Tree], coded: Tree
 ) -> tuple[Leaves, Leaves, Tree]:
     """Headers take one pass over the new values, and codes a second.
 
@@ -69,7 +72,8 @@ def _with_headers(
         return updates, new, headers_of(new)
 
     def on_gpu() -> Tree:
-        return headers_of(run(lax.optimization_barrier(coded))[1])
+        again = lax.optimization_barrier(coded)
+        return headers_of(run(again)[1], again)
 
     headers = lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, default=lambda: headers_of(new))
     return updates, new, headers
