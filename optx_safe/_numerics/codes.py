@@ -109,11 +109,11 @@ def header_for(
     votes = jnp.where(magnitude == 0, 0, jnp.where(lost, np.float32(127), np.float32(-1)))
     # Less 1, zero wraps round to the top, and so cannot be the smallest.
     terms = magnitude, -((magnitude - 1) & _MAGNITUDE)
-    negative = ((floats >> 31) & magnitude != 0).astype(FLOAT32)
+    negative = (floats >> 31) & magnitude != 0
     axes = [axis for axis, size in enumerate(like.shape) if size == 1]
-    high, low, negatives, tally = devices.maxima_and_sums(terms, (negative, votes), axes, like)
+    high, low, signed, tally = devices.maxima_any_and_sum(terms, negative, votes, axes, like)
 
-    signed = (negatives > 0).astype(INT32)
+    signed = signed.astype(INT32)
     top = jnp.minimum((high + (2**_COARSE - 1)) >> _COARSE, (_INFINITY >> _COARSE) - 1)
     span = jnp.maximum(top - (-low >> _COARSE), 1)
     # The most mantissa bits with which the codes reach from the top down to the smallest value.

@@ -174,24 +174,28 @@ def on_one_device(arrays: Tree) -> bool:
     return mesh_of(arrays).size <= 1
 
 
-def maxima_and_sums(
+def maxima_any_and_sum(
     terms: tuple[jax.Array, jax.Array],
-    summands: tuple[jax.Array, jax.Array],
+    flags: jax.Array,
+    summands: jax.Array,
     axes: Sequence[int],
     like: jax.Array,
-) -> list[jax.Array]:
-    """Two int32 maxima and two float32 sums, along `axes` and all devices that share `like`."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Two int32 maxima, an `any` and a float32 sum, along `axes` and devices that share `like`."""
 
     def combined(a: Any, b: Any) -> Any:
-        return lax.max(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2], a[3] + b[3]
+        return *map(lax.max, a[:3], b[:3]), a[3] + b[3]
 
     def together() -> list[jax.Array]:
-        lowest, zero = jnp.int32(jnp.iinfo(jnp.int32).min), jnp.float32(0)
-        return list(lax.reduce((*terms, *summands), (lowest, lowest, zero, zero), combined, axes))
+        # The flags go as a maximum: with a second float sum, the loop is not vectorized.
+        operands = *terms, flags.astype(jnp.int32), summands
+        initial = *[jnp.int32(jnp.iinfo(jnp.int32).min)] * 3, jnp.float32(0)
+        first, second, flagged, total = lax.reduce(operands, initial, combined, axes)
+        return [first, second, flagged.astype(jnp.float32), total]
 
     def apart() -> list[jax.Array]:
         # For a fourth reduction, the GPU compiler would store what they all read.
-        both = lax.complex(*summands).sum(axes)
+        both = lax.complex(flags.astype(jnp.float32), summands).sum(axes)
         return [*(term.max(axes) for term in terms), both.real, both.imag]
 
     # Only the CPU needs them together to make one pass. The GPU would then make one for each array,
@@ -199,8 +203,8 @@ def maxima_and_sums(
     found = lax.platform_dependent(cpu=together, default=apart) if on_one_device(terms) else apart()
     found = [jnp.expand_dims(one, axes) for one in found]
     if across := replica_axes(found[0], like, ()):
-        return [*lax.pmax(found[:2], across), *lax.psum(found[2:], across)]
-    return found
+        found = [*lax.pmax(found[:2], across), *lax.psum(found[2:], across)]
+    return found[0], found[1], found[2] > 0, found[3]
 
 
 def on_any(flag: jax.Array, axes: Axes) -> jax.Array:
