@@ -82,7 +82,7 @@ def train(
 
     def start(weights: Any) -> tuple[Any, Any]:
         params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
-        if jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, weights, params)):
+        if plain or jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, weights, params)):
             return params, tx.init(params)
         return optx_safe.from_full_precision(weights, tx.init(params))
 

@@ -173,6 +173,18 @@ def test_a_killed_run_resumes_to_the_same_bits(family, folder, run, capsys):
     assert {path: path.read_bytes() for path in files} == files
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_llama_follows_float32_optax_whatever_the_dtype_of_its_files(dtype, folder, run):
+    write_llama(folder, dtype=dtype)
+    run()
+    run(out=folder / "plain", plain=True)
+    found, expected = (
+        [json.loads(line)["loss"] for line in (folder / out / "log.jsonl").read_text().splitlines()]
+        for out in ("out", "plain")
+    )
+    assert_close(found, expected, rtol=5e-3)
+
+
 def test_a_run_of_the_second_release_resumes_on_the_same_batches(folder, run, monkeypatch):
     released, text = ROOT / "tests/released/2/finetune", folder / "text.txt"
     shutil.copytree(released / "out", folder / "out")
