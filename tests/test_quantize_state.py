@@ -102,6 +102,29 @@ def test_momentum_that_only_decays_costs_its_row_no_precision():
     assert 1 / 16 < jax.lax.scan(step, tx.init(steady.repeat(2, 1)), grads)[1].max() <= 1 / 8
 
 
+def test_a_wide_row_keeps_its_small_momentum_through_steps_with_no_gradient():
+    tx = ox.quantize_state(optax.trace(0.9), min_size=1)
+    grad = np.tile(np.float32([1, -1e-6]), (8, 32))
+    grads = np.stack([grad] * 2 + [0 * grad] * 3)
+    state = scan(tx, 0 * grad, grads)[1]
+    # The first step has no last header to judge by, and loses its small values.
+    assert np.mean(ox.plain_state(state).trace[:, 1::2]) / -1e-6 == pytest.approx(0.9**3, rel=0.05)
+
+
+def test_a_wide_row_regains_precision_once_its_small_values_only_decay():
+    tx = ox.quantize_state(optax.trace(0.5), min_size=1)
+    steady = np.float32(np.random.default_rng(0).uniform(0.55, 0.95, (8, 64)))
+    grads = np.tile(np.hstack([steady, 0 * steady]), (8, 1, 1))
+    grads[:4, :, 64:] = -1e-6
+
+    def step(state, grad):
+        exact, state = tx.update(grad, state)
+        return state, jnp.abs(ox.plain_state(state).trace - exact).max()
+
+    errors = jax.lax.scan(step, tx.init(grads[0]), grads)[1]
+    assert errors[3] > 1 / 8 >= errors[4:].max()
+
+
 def moves(tx, grads):
     found, expected = (scan(one, 0 * grads[0], grads)[0] for one in (ox.quantize_state(tx), tx))
     return np.float64(found), np.float64(expected)

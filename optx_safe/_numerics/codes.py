@@ -96,6 +96,7 @@ def header_for(
     A signed row gives up a mantissa bit for range if it would otherwise lose more than one value
     in 128. The smallest value alone is no guide, since some momentum is always crossing zero. Nor
     do values count that are shrinking fast from `old`, as momentum does that gets no gradient.
+    A row in which all are shrinking keeps the range it had.
     """
     least, most = _MANTISSA[bits]
     floats = _as_bits(values)
@@ -104,9 +105,11 @@ def header_for(
     # One pass cannot count against the top that it is still looking for, so the last one serves.
     reach = (2 ** (bits - 1) - 4) >> (least - 1)
     lost = magnitude < ((like.astype(INT32) >> 4) - reach) << _COARSE
+    abstains, was_wide = magnitude == 0, like & 15 == 1  # Signed, and with the least mantissa.
     if old is not None:
-        lost &= magnitude >= (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH
-    votes = jnp.where(magnitude == 0, 0, jnp.where(lost, np.float32(127), np.float32(-1)))
+        decays = magnitude < (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH
+        lost, abstains = lost & ~decays, abstains | (decays & was_wide)
+    votes = jnp.where(abstains, 0, jnp.where(lost, np.float32(127), np.float32(-1)))
     # Less 1, zero wraps round to the top, and so cannot be the smallest.
     terms = magnitude, -((magnitude - 1) & _MAGNITUDE)
     negative = (floats >> 31) & magnitude != 0
@@ -120,7 +123,7 @@ def header_for(
     room = _largest(signed, bits) - 3
     mantissa = 2 + lax.clz(span) - lax.clz(room)
     mantissa -= (span << jnp.maximum(mantissa - 2, 0) > room).astype(INT32)
-    mantissa = jnp.clip(mantissa, least + jnp.where(tally > 0, 0, signed), most)
+    mantissa = jnp.clip(mantissa, least + jnp.where(tally + was_wide > 0, 0, signed), most)
     return (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
 
 
