@@ -143,6 +143,7 @@ def test_the_manual_lists_what_drifts_in_bfloat16(name, lenient):
     assert run(name, lambda tx: ox.guard(ox.mixed_precision(tx)), jnp.bfloat16, traced)
 
 
+@pytest.mark.skipif(not hasattr(optax, "monitor"), reason="this Optax has no monitor")
 def test_monitor_grows_its_state_and_belongs_outside():
     monitor = optax.monitor({"norm": optax.tree.norm})
     with pytest.raises(ox.StructureError, match=r"measurements/norm +unexpected"):
