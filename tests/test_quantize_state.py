@@ -79,9 +79,12 @@ def test_only_zero_is_stored_as_zero_in_a_row_with_no_sign():
     assert (stored([1e30, 1e-30, 0]) > 0).tolist() == [True, True, False]
 
 
-@pytest.mark.parametrize(("tiny", "kept", "mantissa"), [(1, False, 3), (16, True, 2)])
-def test_a_signed_row_buys_range_only_if_many_values_need_it(tiny, kept, mantissa):
-    values = np.float32(np.random.default_rng(0).uniform(1, 2, (8, 512)))
+@pytest.mark.parametrize(
+    ("tiny", "of", "kept", "mantissa"),
+    [(1, 64, False, 3), (2, 64, True, 2), (3, 512, False, 3), (6, 512, True, 2)],
+)
+def test_a_signed_row_buys_range_only_if_many_values_need_it(tiny, of, kept, mantissa):
+    values = np.float32(np.random.default_rng(0).uniform(1, 2, (8, of)))
     values[:, -1], values[:, :tiny] = -1, 1e-7
     found = stored(values, shown_twice=True)
     assert (found[:, :tiny] > 0).all() if kept else not found[:, :tiny].any()
@@ -111,10 +114,11 @@ def test_a_wide_row_keeps_its_small_momentum_through_steps_with_no_gradient():
     assert np.mean(ox.plain_state(state).trace[:, 1::2]) / -1e-6 == pytest.approx(0.9**3, rel=0.05)
 
 
-def test_a_wide_row_regains_precision_once_its_small_values_only_decay():
+def test_a_wide_row_regains_precision_once_its_small_values_are_gone():
+    """Halved at each step, they take about 12 to sink from 1e-6 to 2**-31."""
     tx = ox.quantize_state(optax.trace(0.5), min_size=1)
     steady = np.float32(np.random.default_rng(0).uniform(0.55, 0.95, (8, 64)))
-    grads = np.tile(np.hstack([steady, 0 * steady]), (8, 1, 1))
+    grads = np.tile(np.hstack([steady, 0 * steady]), (30, 1, 1))
     grads[:4, :, 64:] = -1e-6
 
     def step(state, grad):
@@ -122,7 +126,7 @@ def test_a_wide_row_regains_precision_once_its_small_values_only_decay():
         return state, jnp.abs(ox.plain_state(state).trace - exact).max()
 
     errors = jax.lax.scan(step, tx.init(grads[0]), grads)[1]
-    assert errors[3] > 1 / 8 >= errors[4:].max()
+    assert errors[4:12].max() > 1 / 8 >= errors[22:].max()
 
 
 def moves(tx, grads):
@@ -148,6 +152,24 @@ def test_rare_tokens_of_a_softmax_layer_keep_their_momentum(stored_as):
 
     adam = optax.adam(1e-3)
     assert_close(rare_move(ox.quantize_state(adam)), rare_move(adam), rtol=0.1)
+
+
+@pytest.mark.parametrize("rare", [448, 16])
+def test_rare_tokens_keep_their_momentum_on_noisy_batches(rare):
+    """Their gradients all follow the same inputs, so on some steps all their momentum shrinks."""
+    rng = np.random.default_rng(0)
+    x = np.float32(0.5 + rng.standard_normal((300, 16, 32)))
+    labels = np.eye(512, dtype=np.float32)[rng.integers(rare, 512, (300, 16))]
+    predicted = np.float32(np.exp(np.where(np.arange(512) < rare, -14, 0)) / (512 - rare))
+    grads = np.einsum("sbi,sbo->sio", x, predicted - labels) / 16
+    found, expected = moves(optax.adam(1e-3), grads)
+    assert_close(found[:, :rare].mean(), expected[:, :rare].mean(), rtol=0.05)
+
+
+def test_small_momentum_that_gets_a_gradient_now_and_then_beside_a_steady_one():
+    grads = jnp.zeros((400, 64, 64)).at[::5].set(1e-6).at[:, :, 0].set(-1)
+    found, expected = moves(optax.sgd(1.0, 0.9), grads)
+    assert_close(found[:, 1:].mean(), expected[:, 1:].mean(), rtol=0.05)
 
 
 def test_small_momentum_beside_a_large_one():

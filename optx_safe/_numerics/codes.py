@@ -32,6 +32,7 @@ _SHORTEST_ROW = 32
 _MANTISSA = {8: (2, 6), 16: (7, 14)}
 _COARSE = 21  # The bits of a float32 below its first two mantissa bits.
 _SIXTEENTH = 2**19  # Of a binade, in the bits of a float32.
+_LOST_VOTE = np.float32(127)  # A value out of reach outweighs so many within it.
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
 
@@ -93,10 +94,10 @@ def header_for(
 ) -> jax.Array:
     """The header of `values`. `like` is their last one, from which it takes its shape and a hint.
 
-    A signed row gives up a mantissa bit for range if it would otherwise lose more than one value
-    in 128. The smallest value alone is no guide, since some momentum is always crossing zero. Nor
-    do values count that are shrinking fast from `old`, as momentum does that gets no gradient.
-    A row in which all are shrinking keeps the range it had.
+    A signed row gives up a mantissa bit for range if it would otherwise lose one value, since some
+    momentum is always crossing zero, and one in 128 besides. Values that shrink fast from `old`, as
+    momentum does that gets no gradient, buy no range. They do keep it: a row's small values often
+    shrink together for a step, and would all be lost.
     """
     least, most = _MANTISSA[bits]
     floats = _as_bits(values)
@@ -105,11 +106,10 @@ def header_for(
     # One pass cannot count against the top that it is still looking for, so the last one serves.
     reach = (2 ** (bits - 1) - 4) >> (least - 1)
     lost = magnitude < ((like.astype(INT32) >> 4) - reach) << _COARSE
-    abstains, was_wide = magnitude == 0, like & 15 == 1  # Signed, and with the least mantissa.
     if old is not None:
-        decays = magnitude < (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH
-        lost, abstains = lost & ~decays, abstains | (decays & was_wide)
-    votes = jnp.where(abstains, 0, jnp.where(lost, np.float32(127), np.float32(-1)))
+        was_wide = like & 15 == 1  # Signed, and with the least mantissa.
+        lost &= was_wide | (magnitude >= (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH)
+    votes = jnp.where(magnitude == 0, 0, jnp.where(lost, _LOST_VOTE, np.float32(-1)))
     # Less 1, zero wraps round to the top, and so cannot be the smallest.
     terms = magnitude, -((magnitude - 1) & _MAGNITUDE)
     negative = (floats >> 31) & magnitude != 0
@@ -123,7 +123,7 @@ def header_for(
     room = _largest(signed, bits) - 3
     mantissa = 2 + lax.clz(span) - lax.clz(room)
     mantissa -= (span << jnp.maximum(mantissa - 2, 0) > room).astype(INT32)
-    mantissa = jnp.clip(mantissa, least + jnp.where(tally + was_wide > 0, 0, signed), most)
+    mantissa = jnp.clip(mantissa, least + jnp.where(tally > _LOST_VOTE, 0, signed), most)
     return (top << 4 | (mantissa - least) << 1 | signed).astype(jnp.uint16)
 
 
