@@ -99,6 +99,8 @@ def main() -> None:
     print(pages.table(["Step", "Differs from the CPU by", "ms", "Real peak, B/weight"], rows))
     first = results[_RECIPES[0]]
     print(f"\n{first['weights']:,} weights. {first['on']}")
+    if first["platform"] == "cpu":
+        print("No accelerator was found. The peak is the whole process's, the compiler included.")
     if wrong := [name for name, error in errors.items() if not error < _TOLERANCE]:
         raise SystemExit(f"These differ from the CPU by more than {_TOLERANCE}: {'; '.join(wrong)}")
 
