@@ -23,9 +23,12 @@ from optx_safe._states import (
     GuardState,
     LossScalingState,
     MixedPrecisionState,
+    QuantizedState,
+    RowSparseState,
     ScaleByAdadeltaState,
     SgdState,
     SkipNonfiniteState,
+    SkipSpikesState,
 )
 from optx_safe._transforms.accumulation.accumulate import accumulate
 from optx_safe._transforms.accumulation.accumulator import Accumulator, accumulator
@@ -35,11 +38,11 @@ from optx_safe._transforms.guard import guard
 from optx_safe._transforms.mixed_precision import mixed_precision
 from optx_safe._transforms.optimizers.adadelta import adadelta, scale_by_adadelta
 from optx_safe._transforms.optimizers.sgd import sgd
-from optx_safe._transforms.quantize_state.quantize_state import QuantizedState, quantize_state
-from optx_safe._transforms.row_sparse import RowSparseState, row_sparse
+from optx_safe._transforms.quantize_state.quantize_state import quantize_state
+from optx_safe._transforms.row_sparse import row_sparse
 from optx_safe._transforms.skipping.loss_scaling import loss_scaling
 from optx_safe._transforms.skipping.skip_nonfinite import skip_nonfinite
-from optx_safe._transforms.skipping.skip_spikes import SkipSpikesState, skip_spikes
+from optx_safe._transforms.skipping.skip_spikes import skip_spikes
 
 __all__ = [
     "AccumulateState",

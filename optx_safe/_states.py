@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 
+from optx_safe._base.by_value import public_path
 from optx_safe._base.dtypes import Record
 from optx_safe._base.trees import Tree
 from optx_safe._stages import conflicts
@@ -186,3 +187,65 @@ class GuardState(NamedTuple):
 
     def stage(self) -> Stage:
         return Stage("guard", inner="inner_state", dtypes=self.dtypes)
+
+
+@public_path
+class QuantizedState(NamedTuple):
+    """The state of `quantize_state`."""
+
+    dither_seed: jax.Array
+    dither_step: jax.Array
+    inner_state: Tree
+    """The inner state, with `Codes` in place of the arrays that are narrowed."""
+    dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage(
+            "quantize_state",
+            inner="inner_state",
+            dtypes=self.dtypes,
+            noise="dither_seed",
+            view="decoded",
+        )
+
+
+@public_path
+class SkipSpikesState(NamedTuple):
+    """The state of `skip_spikes`."""
+
+    norms: jax.Array
+    """The last finite norms above 0, newest first; -1 where there is none yet."""
+    spiked: jax.Array
+    """Which of them were skipped."""
+    total_spikes: jax.Array
+    inner_ran: jax.Array
+    inner_state: Tree
+    dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage(
+            "skip_spikes",
+            inner="inner_state",
+            dtypes=self.dtypes,
+            ran=lambda: self.inner_ran,
+            skipping=Skipping(),
+            metrics=lambda: {"skipped": self.total_spikes},
+        )
+
+
+@public_path
+class RowSparseState(NamedTuple):
+    """The state of `row_sparse`."""
+
+    inner_state: Tree
+    """The inner state, for whole tables."""
+    dtypes: Record
+
+    def stage(self) -> Stage:
+        return Stage(
+            "row_sparse",
+            inner="inner_state",
+            dtypes=self.dtypes,
+            view="rows",
+            conflicts=(conflicts.WINDOW_INSIDE,),
+        )

@@ -2,14 +2,14 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optx_safe._base.by_value import Transformation, by_value, public_path
-from optx_safe._base.dtypes import Record, cast, shape_of
+from optx_safe._base.by_value import Transformation, by_value
+from optx_safe._base.dtypes import cast, shape_of
 from optx_safe._base.errors import ShapeError, WideStateWarning, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
@@ -21,31 +21,13 @@ from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
 from optx_safe._numerics import rows
 from optx_safe._stages import conflicts, ownership
-from optx_safe._stages.stage import Stage
+from optx_safe._states import RowSparseState
 
 _WHO = "row_sparse"
 _USE_ANOTHER = (
     "Give the table an optimizer such as Adam or Adagrad with optax.partition, "
     "or pass it a dense gradient."
 )
-
-
-@public_path
-class RowSparseState(NamedTuple):
-    """The state of `row_sparse`."""
-
-    inner_state: Tree
-    """The inner state, for whole tables."""
-    dtypes: Record
-
-    def stage(self) -> Stage:
-        return Stage(
-            _WHO,
-            inner="inner_state",
-            dtypes=self.dtypes,
-            view="rows",
-            conflicts=(conflicts.WINDOW_INSIDE,),
-        )
 
 
 @by_value

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optx_safe._base import hyperparams as hyper
-from optx_safe._base.by_value import Transformation, by_value, public_path
+from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.coded import Codes, boxes_inside, boxes_outside, is_codes
-from optx_safe._base.dtypes import Record, shape_of
+from optx_safe._base.dtypes import shape_of
 from optx_safe._base.trees import (
     Leaves,
     Tree,
@@ -27,7 +27,7 @@ from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._numerics import codes, noise
 from optx_safe._stages import walk
-from optx_safe._stages.stage import Stage
+from optx_safe._states import QuantizedState
 from optx_safe._transforms.quantize_state import coded_step
 from optx_safe._transforms.quantize_state.choice import Choice
 
@@ -36,22 +36,6 @@ _UINT32 = jnp.dtype("uint32")
 _SETTINGS = STATE._replace(
     remedy="Use the `bits` with which the state was made, or change them with from_plain_state."
 )
-
-
-@public_path
-class QuantizedState(NamedTuple):
-    """The state of `quantize_state`."""
-
-    dither_seed: jax.Array
-    dither_step: jax.Array
-    inner_state: Tree
-    """The inner state, with `Codes` in place of the arrays that are narrowed."""
-    dtypes: Record
-
-    def stage(self) -> Stage:
-        return Stage(
-            _WHO, inner="inner_state", dtypes=self.dtypes, noise="dither_seed", view="decoded"
-        )
 
 
 @by_value

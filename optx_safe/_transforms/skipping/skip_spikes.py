@@ -1,15 +1,14 @@
 """Skipping steps whose gradient norm stands out."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optx_safe._base import hyperparams as hyper
-from optx_safe._base.by_value import Transformation, by_value, public_path
-from optx_safe._base.dtypes import BOOL, FLOAT32, INT32, Record
+from optx_safe._base.by_value import Transformation, by_value
+from optx_safe._base.dtypes import BOOL, FLOAT32, INT32
 from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
 from optx_safe._contract.step import Step
@@ -18,35 +17,11 @@ from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._numerics import norms
 from optx_safe._numerics.kernels import count_if
-from optx_safe._stages.stage import Skipping, Stage
+from optx_safe._states import SkipSpikesState
 from optx_safe._transforms.skipping.gate import Gate
 
 _WHO = "skip_spikes"
 _LEAST_SPREAD = 1e-3  # Of the mean, so that rounding is no spike in a constant norm.
-
-
-@public_path
-class SkipSpikesState(NamedTuple):
-    """The state of `skip_spikes`."""
-
-    norms: jax.Array
-    """The last finite norms above 0, newest first; -1 where there is none yet."""
-    spiked: jax.Array
-    """Which of them were skipped."""
-    total_spikes: jax.Array
-    inner_ran: jax.Array
-    inner_state: Tree
-    dtypes: Record
-
-    def stage(self) -> Stage:
-        return Stage(
-            _WHO,
-            inner="inner_state",
-            dtypes=self.dtypes,
-            ran=lambda: self.inner_ran,
-            skipping=Skipping(),
-            metrics=lambda: {"skipped": self.total_spikes},
-        )
 
 
 @by_value
