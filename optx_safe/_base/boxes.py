@@ -13,12 +13,17 @@ _BOXES = {("flax", "Variable"), ("flax", "AxisMetadata"), ("haliax", "NamedArray
 
 
 @functools.cache
-def _is_box_type(kind: type) -> bool:
-    return any((base.__module__.split(".")[0], base.__name__) in _BOXES for base in kind.__mro__)
+def _bases(kind: type) -> frozenset[tuple[str, str]]:
+    return frozenset((base.__module__.split(".")[0], base.__name__) for base in kind.__mro__)
 
 
 def is_box(node: Any) -> bool:
-    return _is_box_type(type(node))
+    return not _BOXES.isdisjoint(_bases(type(node)))
+
+
+def is_flax(node: Any, *classes: str) -> bool:
+    """Whether `node` is an instance of one of Flax's classes with these names."""
+    return any(("flax", name) in _bases(type(node)) for name in classes)
 
 
 def holds_one(node: Any) -> bool:

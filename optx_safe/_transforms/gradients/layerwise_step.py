@@ -107,7 +107,7 @@ def layerwise_step(
             before=lambda rest, batch: before(split.rest(rest), batch, *args),
             layer=lambda weights, carry, batch: layer(split.layer(weights), carry, batch, *args),
             after=lambda rest, carry, batch: micro_batches.checked_loss(
-                _WHO, after(split.rest(rest), carry, batch, *args), has_aux, "`after`"
+                _WHO, after(split.rest(rest), carry, batch, *args), has_aux
             ),
             part=part,
             shares=micro_batches.shares(_WHO, weight, part, count),

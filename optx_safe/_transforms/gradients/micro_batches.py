@@ -102,13 +102,15 @@ def no_gradient(path: Path, leaf: Any) -> Any:
     return None if is_setting(path, leaf) else np.zeros(shape_of(leaf), jax.dtypes.float0)
 
 
-def checked_loss(who: str, result: Any, has_aux: bool, name: str) -> tuple[jax.Array, Tree]:
+def checked_loss(who: str, result: Any, has_aux: bool) -> tuple[jax.Array, Tree]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(f"{who}: with has_aux=True, {name} must return a pair (loss, aux).")
+        raise TypeError(
+            f"{who}: with has_aux=True, the loss function must return a pair (loss, aux)."
+        )
     loss, aux = result if has_aux else (result, None)
     if isinstance(loss, tuple | list | dict):
         raise TypeError(
-            f"{who}: {name} returned a {type(loss).__name__}, and the loss must be a scalar.\n"
+            f"{who}: the loss is a {type(loss).__name__}, and must be a scalar.\n"
             "To return more than the loss, return (loss, aux) and pass has_aux=True."
         )
     _require_scalar(

@@ -9,7 +9,7 @@ from jax import lax
 
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._numerics import devices
-from optx_safe._transforms.gradients import micro_batches, partial_grads
+from optx_safe._transforms.gradients import loss_call, micro_batches, partial_grads
 
 _WHO = "microbatched_grad"
 
@@ -27,6 +27,10 @@ def microbatched_grad(
     `batch`, and passes the other arguments whole. Micro-batch `i` is `leaf[i::count]`, so that each
     device of a data-parallel mesh has a part of it.
 
+    Each micro-batch draws its own random numbers. If a key comes from a further argument, or from
+    a traced value that the loss closes over, the number of the micro-batch is folded into it. A
+    key from the batch, from the parameters or from a constant is used as it is.
+
     Loss and gradients are the weighted mean over the micro-batches, in at least float32: for
     half-precision parameters, declare `mixed_precision(tx, grad_dtype=jnp.float32)`. An integer
     array gets a float0 gradient. Other leaves, and numbers that are a module's fields, get `None`.
@@ -43,8 +47,8 @@ def microbatched_grad(
     Raises:
         ShapeError: If the leaves of `batch` differ in length, if `count` does not divide it, or if
             the loss or the weight is not a scalar.
-        ValueError: If the loss draws from an NNX random stream that it has not seeded from the
-            batch, since every micro-batch would get the same numbers.
+        ValueError: If the loss changes an NNX model's state, or draws from one of its random
+            streams, and does not return the new state in `aux`.
 
     Examples:
         >>> f = optx_safe.microbatched_grad(lambda w, x: jnp.mean(w * x), count=2)
@@ -61,23 +65,20 @@ def microbatched_grad(
             if micro_batches.is_trained(path, leaf)
         }
 
-        def loss_of(trained: dict[int, jax.Array], batch: Tree) -> tuple[jax.Array, Tree]:
+        part = micro_batches.split(_WHO, batch, count)
+
+        def loss_of(trained: dict[int, jax.Array], index: jax.Array) -> tuple[jax.Array, Tree]:
             whole = treedef.unflatten(
                 trained.get(i, leaf) for i, (_, leaf) in enumerate(with_paths)
             )
-            result = loss_fn(whole, batch, *args, **kwargs)
-            return micro_batches.checked_loss(_WHO, result, has_aux, "`loss_fn`")
+            arguments = loss_call.Arguments(whole, part(index), args, kwargs)
+            return loss_call.call(_WHO, loss_fn, has_aux, arguments, index if count > 1 else None)
 
-        part = micro_batches.split(_WHO, batch, count)
-        first = part(0)
-        micro_batches.refuse_stale_nnx_streams(
-            _WHO, lambda b, p, a, k: loss_fn(p, b, *a, **k), first, params, args, kwargs
-        )
-        plan = partial_grads.plan(loss_of, trained, first)
+        plan = partial_grads.plan(loss_of, trained, batch)
         shares = micro_batches.shares(_WHO, weight, part, count)
 
         def add(sums: Leaves, i: jax.Array) -> tuple[Leaves, Tree]:
-            loss, aux, grads = plan.run(part(i))
+            loss, aux, grads = plan.run(i)
             share = None if weight is None else shares[i]
             pairs = zip(sums, grads, strict=True)
             return [micro_batches.added(*pair, share) for pair in pairs], (loss, aux)

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 
-Loss = Callable[[Tree, Tree], tuple[jax.Array, Tree]]
+Loss = Callable[[Tree, jax.Array], tuple[jax.Array, Tree]]  # Of a micro-batch, by its number.
 # JAX does not export the last of these.
 _CANNOT_LEAVE_UNREDUCED = (
     NotImplementedError,
@@ -23,7 +24,7 @@ _CANNOT_LEAVE_UNREDUCED = (
 
 
 class Plan(NamedTuple):
-    run: Callable[[Tree], tuple[jax.Array, Tree, Leaves]]  # The loss, aux and the gradients.
+    run: Callable[[jax.Array], tuple[jax.Array, Tree, Leaves]]  # The loss, aux and the gradients.
     like: Leaves  # The types of the gradients.
     finish: Callable[[jax.Array], jax.Array]  # For each sum of them.
 
@@ -33,31 +34,31 @@ def data_shards(batch: Tree) -> int:
     return math.prod(mesh.shape[axis] for axis in _data_axes(batch))
 
 
-def plan(loss: Loss, params: Tree, part: Tree) -> Plan:
+def plan(loss: Loss, params: Tree, batch: Tree) -> Plan:
     """On an explicit mesh, each device keeps its own sum if JAX can leave the gradients unreduced.
 
     It can for matrix products and lookups, but not for a bias. Both ways give the same result.
     """
-    axes = _data_axes(part)
+    axes = _data_axes(batch)
     sharded = {axis for leaf in jax.tree.leaves(params) for axis in devices.sharded_axes(leaf)}
 
-    def run(params: Tree, part: Tree) -> tuple[jax.Array, Tree, Leaves]:
-        (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(params, part)
+    def run(params: Tree, index: jax.Array) -> tuple[jax.Array, Tree, Leaves]:
+        (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(params, index)
         return value, aux, jax.tree.leaves(grads)
 
-    def whole(part: Tree) -> tuple[jax.Array, Tree, Leaves]:
-        value, aux, grads = run(params, part)
+    def whole(index: jax.Array) -> tuple[jax.Array, Tree, Leaves]:
+        value, aux, grads = run(params, index)
         return value, aux, [*map(devices.reduced, grads)]
 
-    def unreduced(part: Tree) -> tuple[jax.Array, Tree, Leaves]:
-        value, aux, grads = run(jax.tree.map(lambda x: _marked(x, axes), params), part)
+    def unreduced(index: jax.Array) -> tuple[jax.Array, Tree, Leaves]:
+        value, aux, grads = run(jax.tree.map(lambda x: _marked(x, axes), params), index)
         if any(set(devices.unreduced_axes(grad)) != set(axes) for grad in grads):
             raise NotImplementedError
         return value, aux, [devices.partial_sums(grad, axes) for grad in grads]
 
     def planned(run: Any, finish: Any) -> Plan:
         compiled = jax.jit(run)  # So that the loss is traced only once.
-        return Plan(compiled, jax.eval_shape(compiled, part)[2], finish)
+        return Plan(compiled, jax.eval_shape(compiled, jnp.arange(1)[0])[2], finish)
 
     if axes and not sharded & set(axes):
         with contextlib.suppress(*_CANNOT_LEAVE_UNREDUCED):  # A fault in `loss` shows again below.

@@ -1,0 +1,1 @@
+"""Traced functions as lists of operations, which can be read, taken apart and run."""

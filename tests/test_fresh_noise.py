@@ -1,0 +1,90 @@
+"""Random numbers and a model's own state, across micro-batches."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optx_safe as ox
+from tests.helpers import assert_close
+
+pytestmark = pytest.mark.usefixtures("broadcasting")
+X, KEY = jnp.arange(8.0).reshape(8, 1), jax.random.key(1)
+
+
+def normal(key):
+    return jax.random.normal(key)
+
+
+def in_a_scan(key):
+    return jax.lax.scan(lambda _, key: (0, normal(key)), 0, jax.random.split(key, 2))[1][1]
+
+
+def dropped(key):
+    return nn.Dropout(0.5, deterministic=False).apply({}, 1.5 ** jnp.arange(32), rngs=key).sum()
+
+
+def draws(noise, count, *args, **kwargs):
+    def loss(w, x, *args, **kwargs):
+        drawn = noise(*args, **kwargs)
+        return w * drawn, drawn
+
+    (_, drawn), grad = ox.microbatched_grad(loss, count, has_aux=True)(1.0, X, *args, **kwargs)
+    assert_close(grad, drawn.mean(), atol=1e-6)
+    return drawn
+
+
+@pytest.mark.parametrize(
+    ("noise", "key"),
+    [
+        (normal, KEY),
+        (normal, jax.random.PRNGKey(1)),
+        (normal, np.array([0, 1], np.uint32)),
+        (jax.jit(normal), jax.random.key(1, impl="rbg")),
+        (jax.checkpoint(normal), KEY),
+        (in_a_scan, KEY),
+        (lambda key: jax.lax.cond(True, normal, normal, key), KEY),
+        (lambda key: jax.random.gamma(key, 2.0), KEY),
+        (lambda step: normal(jax.random.fold_in(KEY, step)), jnp.int32(3)),
+        (dropped, {"dropout": KEY}),
+    ],
+)
+def test_each_micro_batch_draws_its_own(noise, key):
+    assert len(np.unique(draws(noise, 4, key))) == 4
+    assert_close(draws(noise, 1, key)[0], noise(key))
+
+
+def test_so_with_a_keyword_or_a_key_that_the_step_was_given():
+    assert len(np.unique(draws(normal, 4, key=KEY))) == 4
+    assert len(np.unique(jax.jit(lambda key: draws_in(key))(KEY))) == 4
+
+
+def draws_in(key):
+    return ox.microbatched_grad(lambda w, x: (w, normal(key)), 4, has_aux=True)(1.0, X)[0][1]
+
+
+def test_a_constant_seed_and_a_key_in_the_batch_are_used_as_they_are():
+    assert_close(draws(lambda _: normal(jax.random.key(1)), 4, KEY), normal(KEY))
+    keys = jax.random.split(KEY, 4)
+    f = ox.microbatched_grad(lambda w, keys: (w, normal(keys[0])), 4, has_aux=True)
+    assert_close(f(1.0, keys)[0][1], jax.vmap(normal)(keys))
+
+
+def test_a_change_to_an_nnx_model_must_be_returned(nnx):
+    def loss(model, x):
+        return model(x).sum()
+
+    def returning(model, x):
+        return loss(model, x), nnx.state(model, nnx.BatchStat)
+
+    model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"(?s)^microbatched_grad: .*mean.*has_aux=True"):
+        ox.microbatched_grad(loss, 2)(model, X)
+    with pytest.raises(ValueError, match="would be lost"):
+        ox.microbatched_grad(lambda w, x, model: w * loss(model, x), 2)(1.0, X, model)
+    stats = ox.microbatched_grad(returning, 2, has_aux=True)(model, X)[0][1]
+    nnx.update(model, jax.tree.map(lambda x: x.mean(0), stats))
+    assert model.mean[...] == 3.5 / 2
+    model.eval()
+    assert jnp.isfinite(ox.microbatched_grad(loss, 2)(model, X)[0])
