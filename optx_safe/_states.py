@@ -84,7 +84,9 @@ class AccumulateState(NamedTuple):
             per_param=("acc_grads",),
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
-            window=Window("acc_grads", self.mini_step, obeys_keywords=True),
+            window=Window(
+                "acc_grads", self.mini_step, obeys_keywords=True, weight=self.total_weight
+            ),
             conflicts=(conflicts.ROUNDING_INSIDE,),
             metrics=lambda: {
                 "steps": self.gradient_step,
@@ -160,7 +162,7 @@ class LossScalingState(NamedTuple):
 
     scale: jax.Array
     quiet_steps: jax.Array
-    """The finite steps since the scale last changed."""
+    """The finite steps since the scale last changed. Below 0, the back-offs that may be undone."""
     notfinite_count: jax.Array
     total_notfinite: jax.Array
     inner_ran: jax.Array

@@ -101,12 +101,13 @@ class Window(Wrapper):
         self.ran = False
         if not flush and len(self.entries) < self.length:
             return zeros(grads)
+        names = {name for _, one in self.entries for name in one} | set(grads)
         entries, self.entries = [entry for entry in self.entries if entry[0]], []
         total = sum(weight for weight, _ in entries)
         if not total and not (flush and self.inner.has_window):
             return zeros(grads)
-        sums = zeros(grads)
-        for name in grads:
+        sums = zeros(names)
+        for name in names:
             sums[name] += sum(weight * one[name] for weight, one in entries if name in one)
             sums[name] /= total if self.mean and total else 1
         self.ran, self.steps = True, self.steps + 1

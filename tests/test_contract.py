@@ -219,9 +219,11 @@ def test_integer_leaf_passes_through_optax_apply_updates(tx, variant):
 
 
 def test_none_freezes_a_float_leaf_for_one_step(tx, variant):
-    params, state = train(tx, PARAMS, [random_like(PARAMS, seed) for seed in range(5)])
-    updates, new = variant(tx.update)({"a": PARAMS["a"], "b": None}, state, params)
-    assert updates["b"] is None and jnp.any(updates["a"] != 0)
+    params, state = train(tx, PARAMS, [random_like(PARAMS, seed) for seed in range(6)])
+    grads = {"a": PARAMS["a"], "b": None}
+    # Six steps have closed any window, and three more close the next.
+    found, new = train(tx, params, [grads] * 3, variant, state)
+    assert (found["b"] == params["b"]).all() and (found["a"] != params["a"]).any()
     ox.check_state(tx, new, params)
     for (path, old), leaf in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True

@@ -140,9 +140,6 @@ def test_derivatives_match_finite_differences(x64, build, model):
 def test_decay_without_params():
     with pytest.raises(ValueError, match=r"`weight_decay` needs the parameters"):
         first_update(ox.sgd(1.0, weight_decay=0.1), jnp.ones(1))
-    for decay, expected in [(0.0, -1.0), (0.1, np.nan)]:
-        tx = optax.inject_hyperparams(ox.sgd, hyperparam_dtype="float32")(1.0, weight_decay=decay)
-        assert_close(jax.jit(tx.update)(jnp.ones(()), tx.init(jnp.ones(())))[0], expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])

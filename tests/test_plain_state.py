@@ -119,3 +119,23 @@ def test_a_state_from_the_host_takes_the_sharding_of_like(kind):
     for found, expected in zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True):
         assert found.sharding.is_equivalent_to(expected.sharding, found.ndim)
     near(ox.plain_state(state), plain, 0.08)
+
+
+def growing(inner):
+    return ox.accumulate(inner, lambda steps: steps + 1)
+
+
+@pytest.mark.parametrize("inner", [ox.sgd(1.0), ADAM])
+def test_a_schedule_for_every_k_carries_on(inner):
+    tx = growing(inner)
+    params, state = train(tx, 0.0, [1.0] * 3)
+    state = ox.from_plain_state(ox.plain_state(state), tx.init(params))
+    assert train(tx, params, [1.0] * 2, state=state)[0] == params
+    assert train(tx, params, [1.0] * 3, state=state)[0] < params
+
+
+def test_it_is_refused_if_nothing_has_counted_the_steps():
+    plain = optax.sgd(1.0).init(0.0)
+    with pytest.raises(ValueError, match=r"^from_plain_state: the schedule for `every_k`"):
+        ox.from_plain_state(plain, growing(optax.sgd(1.0)).init(0.0))
+    assert ox.from_plain_state(plain, ox.accumulate(optax.sgd(1.0), 2).init(0.0)).mini_step == 0

@@ -121,17 +121,19 @@ def check_against_model(layers, core, seed, variant):
         updates, state = update(grads, state, params, **call)
         given = {name: np.float64(grad) for name, grad in grads.items() if grad is not None}
         wanted = expected.update(given, **call)
+        updates = {name: np.zeros(2) if u is None else u for name, u in updates.items()}
         assert_close(
-            updates, dict.fromkeys(NAMES) | wanted, atol=5e-3 if "quantized" in layers else 1e-5
+            updates, model.zeros(NAMES) | wanted, atol=5e-3 if "quantized" in layers else 1e-5
         )
         assert (ox.has_updated(state), counters(state)) == (expected.updated(), expected.counters())
 
 
 def in_order(layers):
-    """A skip outside `loss_scaling` is warned of."""
-    return not any(
-        {"skip", "spikes"} & set(layers[:i]) for i, x in enumerate(layers) if x == "scaling"
-    )
+    """A skip or another stage before `loss_scaling` is refused, and codes are made once."""
+    if layers.count("quantized") > 1:
+        return False
+    refused = {"skip", "spikes", "chain", "inject"}
+    return not any(refused & set(layers[:i]) for i, x in enumerate(layers) if x == "scaling")
 
 
 stacks = st.lists(st.sampled_from([*LAYERS, *SIDE_GROUPS]), min_size=2, max_size=5).filter(in_order)

@@ -236,10 +236,10 @@ CLIP = optax.clip_by_global_norm(1.0)
         ox.mixed_precision(ox.skip_nonfinite(optax.chain(ADAM, optax.scale_by_param_block_rms()))),
     ],
 )
-def test_a_statistic_of_the_table_is_warned_of(inner, broadcasting):
+def test_a_statistic_of_the_table_is_refused(inner, broadcasting):
     tx, params = ox.row_sparse(inner), {"t": TABLE, "w": TABLE}
-    with pytest.warns(
-        UserWarning, match=r"not element-wise.*\n +t +has Rows as its gradient\nGive"
+    with pytest.raises(
+        ValueError, match=r"not element-wise.*\n +t +has Rows as its gradient\nGive"
     ):
         jax.eval_shape(tx.update, {"t": rows([1] * 8), "w": TABLE}, tx.init(params), params)
 

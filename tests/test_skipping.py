@@ -82,7 +82,7 @@ def test_float16_is_unscaled_in_float32_or_refused():
 
 def test_scale_loss_finds_exactly_one_scale():
     scaled = ox.loss_scaling(ox.sgd(1.0), init_scale=4.0)
-    assert_close(ox.scale_loss(2.0, ox.guard(optax.chain(optax.clip(1), scaled)).init(ZERO)), 8)
+    assert_close(ox.scale_loss(2.0, ox.guard(optax.chain(scaled, optax.scale(2))).init(ZERO)), 8)
     for tx, count in [(ox.sgd(1.0), 0), (ox.loss_scaling(scaled), 2)]:
         with pytest.raises(ValueError, match=f"holds {count} loss scales"):
             ox.scale_loss(1.0, tx.init(ZERO))
@@ -124,3 +124,31 @@ def test_the_scale_keeps_to_its_bounds(settings, expected):
 def test_bad_bounds(bad):
     with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
         ox.loss_scaling(ox.sgd(1.0), **bad)
+
+
+def float16_run(tx, grads):
+    """The weight, from 1, and the state, after each of these true gradients."""
+
+    def step(carry, grad):
+        return make_step(tx)(*carry, ox.scale_loss(grad, carry[1]).astype(jnp.float16)), None
+
+    w = jnp.float16(1)
+    w, state = jax.lax.scan(step, (w, tx.init(w)), jnp.array(grads, jnp.float32))[0]
+    return ox.full_precision(w, state), state.inner_state
+
+
+@pytest.mark.parametrize(("bad", "grad"), [(30, 1e-4), (200, 1e-7), (10, 1e-9)])
+def test_bad_batches_do_not_cost_a_run_its_scale(bad, grad):
+    tx = ox.mixed_precision(ox.loss_scaling(optax.adam(1e-3, eps=1e-15)))
+    weight, state = float16_run(tx, [np.nan] * bad + [grad] * 500)
+    assert state.scale == 2**15
+    assert_close(weight, 0.5, atol=0.01)
+
+
+@pytest.mark.parametrize("bad", [0, 30])
+def test_a_run_that_needs_a_scale_below_1_finds_it_and_keeps_it(bad):
+    tx = ox.mixed_precision(ox.loss_scaling(optax.adam(1e-3)))
+    weight, state = float16_run(tx, [np.nan] * bad + [1e6] * 300)
+    assert state.scale == 2.0**-4  # The largest with which 1e6 fits float16.
+    assert_close(weight, 1 - 1e-3 * (300 + bad - state.total_notfinite), atol=1e-3)
+    assert state.total_notfinite - bad < 40

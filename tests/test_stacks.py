@@ -47,10 +47,10 @@ def test_none_does_not_revive_a_closed_window(wrap, variant):
 
 
 @wrappers
-def test_a_leaf_that_is_left_out_does_not_enter_the_norm(wrap, variant):
+def test_a_leaf_that_is_left_out_of_a_window_does_not_enter_the_norm(wrap, variant):
     tx = wrap(ox.accumulate(optax.chain(optax.clip_by_global_norm(1.0), ox.sgd(1.0)), 2))
-    found, _ = train(tx, PAIR, [{"a": 1.0, "b": 200.0}, {"a": 1.0, "b": None}], variant)
-    assert found == {"a": -1, "b": 0}
+    grads = [{"a": 0.0, "b": 200.0}] * 2 + [{"a": 1.0, "b": None}] * 2
+    assert train(tx, PAIR, grads, variant)[0] == {"a": -1, "b": -1}
 
 
 def test_nor_does_its_momentum():
@@ -106,13 +106,13 @@ def test_a_jitted_window_still_hears_the_flush_of_a_skipped_step(flush, variant)
     assert (found, state.inner_state.mini_step) == (-1, 0)
 
 
-def test_a_stage_that_lists_its_keywords_works_and_a_lost_flush_is_warned_of():
+def test_a_stage_that_lists_its_keywords_works_and_a_lost_flush_is_refused():
     def update(grads, state, params=None, *, flush=False):
         return window(2).update(grads, state, params, flush=flush)
 
     tx = ox.skip_nonfinite(optax.GradientTransformationExtraArgs(window(2).init, update))
     assert train(tx, ZERO, scalars(1, np.nan, 3))[0] == -2
-    with pytest.warns(UserWarning, match="`flush=True` is lost on a skipped step"):
+    with pytest.raises(ValueError, match="`flush=True` would be lost on a skipped step"):
         tx.update(ZERO, tx.init(ZERO), flush=True)
 
 
@@ -185,13 +185,13 @@ def test_a_discarded_call_does_not_count_but_may_flush(name, variant):
     ("typo", "meant"),
     [("weights", "weight"), ("flsuh", "flush"), ("Weight", "weight"), ("localstep", "local_step")],
 )
-def test_a_misspelt_keyword_warns(typo, meant):
+def test_a_misspelt_keyword_is_refused(typo, meant):
     tx = ox.mixed_precision(ox.skip_nonfinite(window(2)))
-    with pytest.warns(UserWarning, match=f"ignores `{typo}=`. Did you mean `{meant}=`"):
+    with pytest.raises(TypeError, match=f"would ignore `{typo}=`. Did you mean `{meant}=`"):
         tx.update(ZERO, tx.init(ZERO), ZERO, **{typo: 1})
 
 
-def test_other_keywords_pass_without_a_warning():
+def test_other_keywords_pass():
     def update(grads, state, params=None, *, weights, **_):
         return grads * weights, state
 

@@ -8,10 +8,12 @@ import optax.contrib
 import pytest
 
 import optx_safe as ox
-from tests.helpers import assert_same_bits, random_like, scan, train
+from tests import format_3
+from tests.helpers import assert_close, assert_same_bits, random_like, scan, train
 
 ADAM = optax.adam(1e-2)
 MATRIX = random_like(jnp.zeros((64, 64)), 0)
+HERE = MATRIX.sharding
 LAYERS = {"head": MATRIX, "body": MATRIX}
 
 
@@ -64,6 +66,8 @@ def test_a_centred_variance_survives_a_large_mean(inner):
         (optax.scale_by_yogi(), {"mu", "nu"}),
         (optax.scale_by_adan(), {"m", "v", "n", "g"}),
         (optax.scale_by_belief(), {"nu"}),
+        (optax.chain(optax.trace(0.9), CENTERED), {"0/trace"}),
+        (optax.chain(optax.scale_by_adam(), optax.scale_by_belief()), {"0/mu", "0/nu", "1/nu"}),
         (
             optax.chain(optax.scale_by_schedule(lambda n: 1.0 * (n % 2 == 0)), optax.trace(0.9)),
             {"1/trace"},
@@ -87,10 +91,58 @@ def test_a_copy_of_the_weights_is_found_inside_a_jit_and_a_window():
     assert narrowed(ox.quantize_state(ox.accumulate(average, 2))) == set()
 
 
-def test_an_update_that_cannot_be_traced_is_reported(caplog):
-    needy = optax.GradientTransformationExtraArgs(jnp.zeros_like, lambda u, s, p, *, k: (u, s))
-    ox.quantize_state(needy).init(MATRIX)
-    assert "could not trace" in caplog.text and "keep=" in caplog.text
+def test_a_keyword_of_its_own_is_refused_only_if_the_call_shows_that_codes_will_not_do():
+    def stack(inner, **settings):
+        return ox.quantize_state(optax.chain(format_3.with_gain(), inner), **settings)
+
+    def run(tx):
+        return train(tx, 0 * MATRIX, [1 + 0.3 * MATRIX] * 3, gain=[1.0] * 3)[0]
+
+    assert narrowed(stack(ADAM)) == {"1/0/mu", "1/0/nu"}
+    assert_close(run(stack(ADAM)), run(optax.chain(ADAM)), atol=0.005)
+    with pytest.raises(ValueError, match=r"(?s)^quantize_state: .*1/0/mu .*keep="):
+        run(stack(CENTERED))
+    assert_close(run(stack(CENTERED, keep=lambda _: True)), run(optax.chain(CENTERED)))
+
+
+def test_opaque_sam_and_sophia_are_traced():
+    sam = optax.contrib.sam(CENTERED, optax.sgd(0.01, 0.9), opaque_mode=True)
+    assert narrowed(ox.quantize_state(sam)) == {"adv_state/0/trace"}
+    sophia = optax.chain(optax.contrib.sophia(1e-3), CENTERED)
+    assert {path[0] for path in narrowed(ox.quantize_state(sophia))} == {"0"}
+
+
+@pytest.mark.skipif(optax.__version__ == "0.2.6", reason="needs a newer Optax")
+def test_an_aggregators_sum_stays_wide_and_row_sparse_sees_its_window():
+    assert {path[-2:] for path in narrowed(ox.quantize_state(format_3.aggregated()))} == {
+        "mu",
+        "nu",
+    }
+    with pytest.raises(ValueError, match="gathers gradients over steps"):
+        train(ox.row_sparse(format_3.aggregated()), MATRIX, [ox.Rows(np.arange(2), MATRIX[:2])])
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda s, p, u: 0.9 * s + 0.1 * p + 0.1 * u,
+        lambda s, p, u: s + 0.1 * (jax.lax.stop_gradient(p + u) - s),
+        lambda s, p, u: 0.9 * s + 0.1 * (jnp.copy(p) + u),
+        lambda s, p, u: 0.9 * s + 0.1 * (jax.lax.with_sharding_constraint(p, HERE) + u),
+    ],
+)
+@pytest.mark.parametrize("pull", [0, 0.01])
+def test_an_average_of_the_weights_stays_wide_however_it_is_spelt(average, pull):
+    def update(u, s, p, **_):
+        return u + pull * (s - p) if pull else u, average(s, p, u)
+
+    tx = optax.chain(ADAM, optax.GradientTransformationExtraArgs(jnp.zeros_like, update))
+    assert narrowed(ox.quantize_state(tx)) == {"0/0/mu", "0/0/nu"}
+
+
+def test_state_that_no_update_reads_stays_wide():
+    last = optax.GradientTransformation(jnp.zeros_like, lambda g, s, p=None: (g, 0.5 * s + g))
+    assert narrowed(ox.quantize_state(optax.chain(last, optax.trace(0.9)))) == {"1/trace"}
 
 
 @pytest.mark.parametrize(

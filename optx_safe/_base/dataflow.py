@@ -39,6 +39,14 @@ class Graph(NamedTuple):
                 reached.update(op.outputs)
         return reached
 
+    def sources(self, results: Tree) -> set[Value]:
+        """The leaves of `results`, and all that they are computed from."""
+        needed = set(jax.tree.leaves(results))
+        for op in reversed(self.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+        return needed
+
     def labels(
         self, sources: Iterable[tuple[Value, Any]], through: Callable[[Op], bool] = lambda _: True
     ) -> dict[Value, frozenset[Any]]:

@@ -23,10 +23,6 @@ class WideStateWarning(UserWarning):
     """A state has wide arrays where `init` makes codes."""
 
 
-class OrderWarning(UserWarning):
-    """Stages are in an order that is usually wrong."""
-
-
 # Tracebacks then show the name that users import.
 for _error in (MismatchError, DtypeError, ShapeError, StructureError):
     _error.__module__ = "optx_safe"

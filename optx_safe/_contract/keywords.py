@@ -3,16 +3,22 @@
 import dataclasses
 import difflib
 import inspect
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.export
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.trees import Path
 
-PUBLIC = ("weight", "flush", "local_step", "discard")
+# How to set each of a window's keywords so that it changes nothing.
+_SET = {
+    "weight": "weight=1",
+    "flush": "flush=0",
+    "local_step": "local_step=state.gradient_step",
+    "discard": "discard=0",
+}
 # A `LeftOut`, when zeros have to stand in for `None` gradients on the way through foreign stages.
 LEFT_OUT = "_optx_safe_left_out"
 # A `Listener`, in an abstract call. Each window that it reaches tells it the axes of its replicas,
@@ -50,10 +56,15 @@ def checked_flag(who: str, name: str, value: Any) -> jax.Array:
     return jax.numpy.asarray(value, bool)
 
 
-def warn_of_misspellings(who: str, names: Iterable[str], inner_update: Callable[..., Any]) -> None:
-    """Unknown keywords are for the inner stage, which may well ignore them without a word."""
-    for name in names:
-        alike = [known for known in PUBLIC if known[0] == name[:1].lower()]
+def refuse_misspellings(
+    who: str, unknown: Iterable[str], unset: Sequence[str], inner_update: Callable[..., Any]
+) -> None:
+    """Refuses an `unknown` keyword that looks like one of those that are `unset`."""
+    for name in unknown:
+        alike = [known for known in unset if known[0] == name[:1].lower()]
         meant = difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.8)
         if meant and name not in inspect.signature(inner_update).parameters:
-            warnings.warn(f"{who} ignores `{name}=`. Did you mean `{meant[0]}=`?", stacklevel=4)
+            raise TypeError(
+                f"{who}: it would ignore `{name}=`. Did you mean `{meant[0]}=`?\n"
+                f"If `{name}=` is for another stage, pass {_SET[meant[0]]} too."
+            )

@@ -29,6 +29,8 @@ from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.wordings import DECLARED_GRADS, GRADS, PARAMS, STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
+from optx_safe._stages.buffers import buffers
+from optx_safe._stages.order import check_order
 from optx_safe._stages.stage import Stage
 
 State = TypeVar("State", bound=tuple[Any, ...])
@@ -57,6 +59,9 @@ class LeafStep:
     grad: Any  # `None` if the leaf is frozen or left out.
     param: Any  # `None` if the leaf is frozen, or `params` was not passed.
     given: Any  # The gradient as it was passed.
+    # Whether `grad` is zeros in place of `None`, since a window may hold an earlier gradient.
+    # `False`, `True`, or an array once it depends on what a window holds.
+    absent: Any = False
 
     @property
     def left_out(self) -> bool:
@@ -141,26 +146,27 @@ class Step:
         """The checked leaves of a per-parameter field. `stored` maps a parameter's dtype to its."""
         named = {field: tree}
         checks.require_structure(self.who, STATE, named, {field: self.tree(self.grads)})
-        buffers = self.treedef.flatten_up_to(tree)
+        arrays = self.treedef.flatten_up_to(tree)
         dtypes, shapes = [], []
-        for leaf, buffer in zip(self.leaves, buffers, strict=True):
+        for leaf, buffer in zip(self.leaves, arrays, strict=True):
             dtype, shape = stored(leaf.dtype), shape_of(buffer)
             known = buffer is not None and leaf.shape is not None
             dtypes.append((dtype_of(buffer), NOT_AN_ARRAY if dtype is None else dtype))
             shapes.append((shape, leading + (leaf.shape or ()) if known else shape))
         checks.require_dtypes(self.who, STATE, named, dtypes)
         checks.require_shapes(self.who, STATE, named, shapes)
-        return [*map(as_array, buffers)]
+        return [*map(as_array, arrays)]
 
 
 def checked_state(who: str, state: Any, kind: type[State], **dtypes: Dtype) -> State:
-    """Checks the class and the counters of a state, and turns Python or NumPy ones into arrays."""
+    """Checks a state's class, order and counters, and turns Python or NumPy ones into arrays."""
     if checks.refused([(type(state), kind)]):
         raise StructureError(
             f"{who}: `state` is a {type(state).__name__}, expected the {kind.__name__} "
             "that `init` returns.\n"
             "Check the order of the arguments, and that the state comes from this transformation."
         )
+    check_order(state)
     widest = scalar_dtype(from_record(state.dtypes))
     dtypes = {name: widest if dtype is WIDEST_FLOAT else dtype for name, dtype in dtypes.items()}
     scalars = {name: getattr(state, name) for name in sorted(dtypes)}
@@ -231,7 +237,27 @@ def check_step(
         stands_in = left_out and paths[i] in left_out.paths
         if is_trainable(leaf.dtype) and not is_absent(leaf.given) and not stands_in:
             leaves[i] = dataclasses.replace(leaf, grad=as_array(leaf.given))
-    return Step(who, state.stage(), treedef, leaves, params is not None, extra_args)
+    step = Step(who, state.stage(), treedef, leaves, params is not None, extra_args)
+    return _with_zeros_for_windows(step, state)
+
+
+def _with_zeros_for_windows(step: Step, state: Tree) -> Step:
+    """A leaf with no gradient may yet move, when a window releases what it holds for that leaf."""
+    if not any(leaf.left_out for leaf in step.leaves):
+        return step
+    sums = {}
+    for buffer in buffers(state):
+        for path, total in jax.tree.leaves_with_path(buffer.sums):
+            sums[path] = total.sum(0) if buffer.per_replica else total
+    leaves = []
+    for path, leaf in zip(key_paths(step.tree(step.grads)), step.leaves, strict=True):
+        # Equinox may hide a leaf from `params` too, and then nothing can step it.
+        like = leaf.param if step.has_params else sums.get(path)
+        if leaf.left_out and path in sums and like is not None:
+            zeros = jnp.zeros_like(like, leaf.grad_dtype)
+            leaf = dataclasses.replace(leaf, shape=zeros.shape, grad=zeros, absent=True)
+        leaves.append(leaf)
+    return step.with_leaves(leaves)
 
 
 def _check_gradients(

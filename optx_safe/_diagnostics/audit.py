@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import optax
 from optx_safe._base.by_value import describe
 from optx_safe._base.differences import tree_rows
 from optx_safe._base.dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
-from optx_safe._base.errors import MismatchError, OrderWarning
+from optx_safe._base.errors import MismatchError
 from optx_safe._base.trees import (
     Leaves,
     Tree,
@@ -28,7 +27,7 @@ from optx_safe._base.trees import (
 from optx_safe._contract import sparse
 from optx_safe._contract.expected_grads import abstract_grads, differentiated
 from optx_safe._contract.step import is_absent
-from optx_safe._diagnostics import dry_run, measure
+from optx_safe._diagnostics import dry_run, measure, schedules
 from optx_safe._diagnostics import findings as wording
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
@@ -62,11 +61,6 @@ def audit(
         >>> optx_safe.audit(optx_safe.mixed_precision(optax.adam(1e-3)), params).findings
         ()
     """
-    with warnings.catch_warnings(action="ignore", category=OrderWarning):  # It is a finding.
-        return _audit(tx, params, grads, extra_args)
-
-
-def _audit(tx: Any, params: Tree, grads: Tree | None, extra_args: dict[str, Any]) -> Report:
     runnable = Inner("audit", tx).tx
     visible = trainable(params)
     findings: list[Finding] = []
@@ -112,6 +106,15 @@ def _audit(tx: Any, params: Tree, grads: Tree | None, extra_args: dict[str, Any]
     ]
     findings += wording.about("half-precision-weights", lossy)
     findings += seen.findings
+    if any(found.kind == "depends-on-loss-scale" for found in findings):  # It names the leaves.
+        findings = [one for one in findings if one.summary != order.STAGE_BEFORE_SCALING.problem]
+    # Momentum after a window has a count too, and the same remedy.
+    if updates is not None and "moves-while-idle" not in [found.kind for found in findings]:
+        hurried = schedules.too_fast(runnable, given, state, visible, extra_args)
+        rows = [
+            (path_name(p), str(dtype_of(x))) for p, x in by_path(weights).items() if p in hurried
+        ]
+        findings += wording.about("schedule-counts-calls", rows)
     if _is_real(given):
         can_step = updates is not None and not mismatches and _is_real(visible)
         lost = measure.lost_shares(runnable, visible, given, kept, extra_args) if can_step else None

@@ -41,6 +41,10 @@ _WORDING = {
         "Weights move on steps that are idle or skipped, while has_updated is False",
         "Put the later stages inside the wrapper, as in accumulate(optax.chain(...), k).",
     ),
+    "schedule-counts-calls": (
+        "A schedule outside a window advances on every micro-batch, so it runs too fast",
+        "Put the stage that has the schedule inside the window: accumulate(optax.chain(...), k).",
+    ),
     "frozen-but-wrapped": (
         "Frozen weights get state of their own, or their gradients can make a step be skipped",
         "Put optax.partition outermost, and the wrappers inside the group that is trained.",

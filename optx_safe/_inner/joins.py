@@ -65,7 +65,7 @@ def find(inner: Inner, step: Step, state: Tree) -> Joins:
     for op in _tree_sums(graph):
         leaves |= sources.get(op.outputs[0], frozenset())
 
-    sums = gathered_over_steps(graph, old_state)
+    sums = gathered_over_steps(graph, old_state) | cleared_by_a_count(graph, old_state, new_state)
     steps = {owner for value, owner in inputs if value in sums}
     index = {path: i for i, path in enumerate(key_paths(grads))}
     for node, seen in ownership.params_seen(state, grads):
@@ -101,6 +101,46 @@ def gathered_over_steps(graph: Graph, state: list[Value]) -> set[Value]:
         if op.name in ("mul", "select_n") and not gates.isdisjoint(op.inputs):
             gated.update(op.inputs)
     return gated & set(state) - gates
+
+
+def cleared_by_a_count(graph: Graph, old: list[Value], new: list[Value]) -> set[Value]:
+    """The arrays of the `old` state that are set to zero whenever some count starts again."""
+    made_by = {output: op for op in graph.ops for output in op.outputs}
+
+    def is_zero(value: Value) -> bool:
+        op = made_by.get(value)
+        if op and op.name in ("broadcast_in_dim", "convert_element_type"):
+            return is_zero(op.inputs[0])
+        return np.array_equal(value.literal, 0)
+
+    def restarts(value: Value) -> list[Value]:
+        """The tests on which `value` is zero."""
+        op = made_by.get(value)
+        if op and op.name == "convert_element_type":
+            return restarts(op.inputs[0])
+        if not op or op.name != "select_n":
+            return []
+        tests = [op.inputs[0]] if any(map(is_zero, op.inputs[1:])) else []
+        return tests + [test for option in op.inputs[1:] for test in restarts(option)]
+
+    def spreads_a_scalar(op: Op) -> bool:
+        return _on_scalars(op) and op.name != "select_n"
+
+    gates: set[Value] = set()
+    for before, after in zip(old, new, strict=False):
+        if before.size == 1 and (tests := restarts(after)):
+            from_count = graph.reached(before, spreads_a_scalar)
+            if not from_count.isdisjoint(tests):
+                gates |= from_count
+
+    cleared = set()
+    for before, after in zip(old, new, strict=False):
+        if not gates.isdisjoint(restarts(after)):
+            cleared.add(before)
+    for op in graph.ops:
+        if op.outputs and not gates.isdisjoint(restarts(op.outputs[0])):
+            cleared.update(op.inputs)
+    return cleared & set(old) - gates
 
 
 def _is_zeros(op: Op) -> bool:

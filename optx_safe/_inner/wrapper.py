@@ -11,7 +11,7 @@ from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import Step, checked_state
 from optx_safe._numerics import devices
-from optx_safe._stages.order import check_order
+from optx_safe._stages.order import check_new_order
 
 
 def checked_init(build: Callable[[Tree], Any]) -> optax.TransformInitFn:
@@ -19,7 +19,7 @@ def checked_init(build: Callable[[Tree], Any]) -> optax.TransformInitFn:
 
     def init(params: Tree) -> Any:
         state = build(params)
-        check_order(state)
+        check_new_order(state)
         return devices.place(state, params)
 
     return init

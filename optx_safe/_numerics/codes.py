@@ -4,7 +4,8 @@ A code is the leading bits of the float itself, less an offset. Each row has a h
 offset and number of mantissa bits, so a narrow row gets precision and a wide one range.
 
 ```text
-header   10 bits   the row's largest finite magnitude, rounded up to 2 mantissa bits
+header    1 bit    whether the row is new, and all minus zero (see `marks.py`)
+         10 bits   the row's largest finite magnitude, rounded up to 2 mantissa bits
           3 bits   the number of mantissa bits, above the least
           1 bit    whether a value is negative; if none is, the sign bit of a code adds range
 code     0 is zero, the largest magnitude is NaN, and the one below it is infinity
@@ -25,7 +26,7 @@ from jax import lax
 from optx_safe._base.coded import Codes, is_codes
 from optx_safe._base.dtypes import FLOAT32, INT32, Dtype, dtype_of, shape_of
 from optx_safe._base.trees import Shape
-from optx_safe._numerics import devices, noise
+from optx_safe._numerics import devices, marks, noise
 
 _SHORTEST_ROW = 32
 # The least and the most mantissa bits. A signed row usually takes one more at least.
@@ -33,6 +34,7 @@ _MANTISSA = {8: (2, 6), 16: (7, 14)}
 _COARSE = 21  # The bits of a float32 below its first two mantissa bits.
 _SIXTEENTH = 2**19  # Of a binade, in the bits of a float32.
 _LOST_VOTE = np.float32(127)  # A value out of reach outweighs so many within it.
+_MARKED = 2**14  # In a header.
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
 
@@ -42,6 +44,7 @@ class _Row(NamedTuple):
     shift: jax.Array  # The bits of a float32 that a code leaves out.
     offset: jax.Array
     largest: jax.Array  # The mask of a code's magnitude.
+    zero: jax.Array  # The bits for which code 0 stands.
 
 
 def key_for(dtype: Dtype, bits: int) -> str:
@@ -81,7 +84,12 @@ def _largest(signed: jax.Array, bits: int) -> jax.Array:
 def _unpacked(header: jax.Array, bits: int) -> _Row:
     header = header.astype(INT32)
     mantissa, largest = (header >> 1 & 7) + _MANTISSA[bits][0], _largest(header & 1, bits)
-    return _Row(23 - mantissa, (header >> 4 << (mantissa - 2)) - (largest - 2), largest)
+    offset = (_top(header) << (mantissa - 2)) - (largest - 2)
+    return _Row(23 - mantissa, offset, largest, zero=(header & _MARKED) << 17)
+
+
+def _top(header: jax.Array) -> jax.Array:
+    return header.astype(INT32) >> 4 & 1023
 
 
 def _as_bits(values: jax.Array) -> jax.Array:
@@ -105,7 +113,7 @@ def header_for(
     magnitude = jnp.where(magnitude < _INFINITY, magnitude, 0)
     # One pass cannot count against the top that it is still looking for, so the last one serves.
     reach = (2 ** (bits - 1) - 4) >> (least - 1)
-    lost = magnitude < ((like.astype(INT32) >> 4) - reach) << _COARSE
+    lost = magnitude < (_top(like) - reach) << _COARSE
     if old is not None:
         was_wide = like & 15 == 1  # Signed, and with the least mantissa.
         lost &= was_wide | (magnitude >= (_as_bits(old) & _MAGNITUDE) - _SIXTEENTH)
@@ -155,6 +163,9 @@ def first_codes(values: jax.Array, like: jax.Array | None, seeds: jax.Array, *, 
         header = header_for(values, jnp.zeros(_header_shape(values.shape), jnp.uint16), bits=bits)
     else:
         header = header_for(values, header_for(values, like, bits=bits), bits=bits)
+    axes = tuple(axis for axis, size in enumerate(header.shape) if size == 1)
+    marked = marks.is_marked(values).all(axes, keepdims=True)
+    header |= devices.resharded_like(marked, header).astype(header.dtype) * np.uint16(_MARKED)
     return encode(values, header, seeds, None, bits=bits)
 
 
@@ -165,5 +176,5 @@ def decode(stored: Codes) -> jax.Array:
     magnitude = code & row.largest
     beyond = magnitude - (row.largest - 1)
     floats = jnp.where(beyond < 0, (magnitude + row.offset) << row.shift, _INFINITY | beyond << 22)
-    floats = jnp.where(magnitude == 0, 0, floats | (code ^ magnitude) << (32 - bits))
+    floats = jnp.where(magnitude == 0, row.zero, floats | (code ^ magnitude) << (32 - bits))
     return floats.view(FLOAT32).astype(dtype)

@@ -36,6 +36,15 @@ def as_float32(param: jax.Array) -> jax.Array:
 as_float32.defjvps(lambda tangent, _, __: tangent.astype(FLOAT32))
 
 
+@jax.custom_jvp
+def as_stored(param: jax.Array) -> jax.Array:
+    """`as_float32`, which at some cost also rounds what is subnormal in the narrow dtype."""
+    return rounded(as_float32(param), param.dtype)
+
+
+as_stored.defjvps(lambda tangent, _, __: tangent.astype(FLOAT32))
+
+
 def narrowed(x: jax.Array, dtype: Dtype) -> jax.Array:
     """`x.astype(dtype)` for an `x` that is rounded already, or not finite."""
     if dtype == jnp.bfloat16:

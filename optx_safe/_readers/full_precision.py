@@ -11,6 +11,8 @@ from optx_safe._base.dtypes import (
     cast,
     dtype_of,
     from_record,
+    is_half,
+    is_traced,
     is_trainable,
     shape_of,
     widened,
@@ -19,7 +21,8 @@ from optx_safe._base.errors import StructureError, message
 from optx_safe._base.trees import Path, Tree, by_path, path_name
 from optx_safe._contract import checks
 from optx_safe._contract.wordings import PARAMS
-from optx_safe._numerics import compensation
+from optx_safe._numerics import compensation, rounding
+from optx_safe._readers.live_state import require_live
 from optx_safe._stages import ownership, walk
 
 Params = TypeVar("Params")
@@ -56,9 +59,11 @@ def full_precision(params: Params, state: optax.OptState) -> Params:
     def true_weight(path: Path, leaf: Any) -> Any:
         if path in residuals:
             return compensation.true_weight(as_array(leaf), residuals[path])
-        return (
-            cast(as_array(leaf), widened(dtype_of(leaf))) if is_trainable(dtype_of(leaf)) else leaf
-        )
+        if not is_trainable(dtype_of(leaf)):
+            return leaf
+        if is_half(dtype_of(leaf)) and is_traced(leaf):
+            return rounding.as_stored(as_array(leaf))
+        return cast(as_array(leaf), widened(dtype_of(leaf)))
 
     return jax.tree.map_with_path(true_weight, params)
 
@@ -108,6 +113,7 @@ def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
 
 
 def _residuals(who: str, state: Tree, params: Tree) -> dict[Path, Any]:
+    require_live(who, state)
     found = {}
     for node in walk.nodes(state):
         found |= dict(jax.tree.leaves_with_path(node.residuals))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx_safe._readers.live_state import require_live
 from optx_safe._stages import walk
 
 
@@ -28,4 +29,5 @@ def has_updated(state: optax.OptState) -> jax.Array:
         False
         True
     """
+    require_live("has_updated", state)
     return jnp.asarray(walk.stepped(state))

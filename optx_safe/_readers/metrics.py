@@ -10,6 +10,7 @@ import optax
 from optx_safe._base.boxes import unboxed
 from optx_safe._base.dtypes import shape_of
 from optx_safe._base.trees import Tree, path_name
+from optx_safe._readers.live_state import require_live
 from optx_safe._stages import walk
 
 _ADDED_UP = ("skipped", "dropped")
@@ -39,6 +40,7 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
         >>> print(found["updated"], found["steps"], found["skipped"], found["learning_rate"])
         True 1 0 0.5
     """
+    require_live("metrics", state)
     found: dict[str, jax.Array] = {}
     state = unboxed(state)
     _collect_group(found, "", state, walk.stepped(state))

@@ -16,19 +16,19 @@ ROUNDING_INSIDE = Conflict(
     _widens_half_precision,
     "gradients would be rounded to half precision on the way there",
     _SWAP,
-    always_wrong=True,
+    refused_by_init=True,
 )
 WINDOW_INSIDE = Conflict(
     "inside",
     lambda stage: stage.window,
     "rows would be mixed up, since each micro-batch touches other rows",
     "Concatenate the Rows of a window into one step, or add them to an accumulator().",
-    always_wrong=True,
+    refused_by_init=True,
 )
 SKIP_OUTSIDE = Conflict(
     "outside",
     lambda stage: stage.skipping and not stage.loss_scale,  # `scale_loss` refuses two scales.
     "the outer one judges gradients that are still scaled, and meets every overflow first",
     _SWAP,
-    always_wrong=False,  # With a fixed scale it does no harm.
+    refused_by_init=False,
 )

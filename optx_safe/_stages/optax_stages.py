@@ -22,8 +22,7 @@ def describe(state: Any) -> Stage | None:
             per_param=("acc_grads",),
             ran=lambda: (unboxed(state.mini_step) == 0) & (unboxed(state.gradient_step) != 0),
             window=Window("acc_grads", state.mini_step, obeys_keywords=False),
-            # It keeps a running mean, which may be good enough in half precision.
-            conflicts=(ROUNDING_INSIDE._replace(always_wrong=False),),
+            conflicts=(ROUNDING_INSIDE._replace(refused_by_init=False),),
             metrics=lambda: {"steps": state.gradient_step, "window_fill": state.mini_step},
         )
     if isinstance(state, optax.ApplyIfFiniteState):

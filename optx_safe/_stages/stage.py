@@ -13,6 +13,7 @@ class Window(NamedTuple):
     sums: str
     filled: Any  # While it is 0, the sums are scratch space.
     obeys_keywords: bool  # `weight`, `flush` and `discard`.
+    weight: Any = None  # Of the open window. It may have an entry for each replica.
 
 
 class Rounding(NamedTuple):
@@ -36,7 +37,8 @@ class Conflict(NamedTuple):
     matches: Callable[["Stage"], Any]
     problem: str
     remedy: str  # It may name the `{outer}` and the `{inner}` stage.
-    always_wrong: bool
+    # Otherwise only `update` refuses it: a saved state with this order needs `init` to open.
+    refused_by_init: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,6 +90,10 @@ def rounding_stages(state: Tree) -> list[Node]:
     return first(state, lambda stage: stage.rounding)
 
 
+def loss_scales(state: Tree) -> list[Any]:
+    return [getattr(own, stage.loss_scale) for own, stage in nodes(state) if stage.loss_scale]
+
+
 def takes_rows(state: Tree) -> bool:
     return any(stage.view == "rows" for _, stage in nodes(state))
 

@@ -40,11 +40,11 @@ def row_sparse(inner: optax.GradientTransformation) -> Transformation:
     `optx_safe.apply_updates` adds. Donate parameters and state, or `jit` copies the tables.
 
     Args:
-        inner: An Optax transformation that is element-wise, such as Adam or Adagrad. `update`
-            warns of one that takes a statistic of a table, as LAMB and Muon do.
+        inner: An Optax transformation that is element-wise, such as Adam or Adagrad.
 
     Raises:
-        ValueError: If `inner` gathers gradients over several steps.
+        ValueError: If `inner` gathers gradients over several steps. From `update`, if it takes
+            a statistic of a table that has `Rows` as its gradient, as LAMB and Muon do.
         ShapeError: From `update`, if a table's state has no rows, as Adafactor's.
 
     Examples:
@@ -142,10 +142,10 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
         raise ValueError(message(headline, tables, conflicts.WINDOW_INSIDE.remedy))
     if tables := tables_among(found.rows):
         headline = (
-            f"{inner.label}: it is not element-wise, so its step depends on which rows are listed, "
-            "and differs from the dense one"
+            f"{inner.label}: it is not element-wise, so its step would depend on which rows are "
+            "listed, and differ from the dense one"
         )
-        warnings.warn(message(headline, tables, _USE_ANOTHER), stacklevel=4)
+        raise ValueError(message(headline, tables, _USE_ANOTHER))
 
 
 def _tables(state: RowSparseState, treedef: Any, given: Leaves) -> Tree:

@@ -1,5 +1,6 @@
 """Accumulate-then-step around any transformation."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -14,12 +15,12 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import BOOL, INT32, from_record, scalar_dtype, storage_dtype
 from optx_safe._base.trees import Tree, record_of
 from optx_safe._contract import keywords
-from optx_safe._contract.step import WIDEST_FLOAT, check_step, checked_state
-from optx_safe._inner import flushing
+from optx_safe._contract.step import WIDEST_FLOAT, LeafStep, check_step, checked_state
+from optx_safe._inner import flushing, sitting_out
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
-from optx_safe._numerics import devices
-from optx_safe._numerics.kernels import count_if
+from optx_safe._numerics import devices, marks
+from optx_safe._numerics.kernels import count_if, idle_unless
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._states import AccumulateState
 from optx_safe._transforms.accumulation.micro_step import MicroStep
@@ -52,8 +53,10 @@ def accumulate(
     sum  = sum(weight * gradient)
     ```
 
-    The other steps return zero updates, and `inner` does not run in them. `update` takes four
-    more keyword arguments, and passes any others on to `inner`:
+    The other steps return zero updates, and `inner` does not run in them. `None` as a leaf's
+    gradient adds nothing, and a leaf that gets only `None` in a window stays still.
+
+    `update` takes four more keyword arguments, and passes any others on to `inner`:
 
     - `weight=1.0`: the size of this micro-batch, for gradients of a mean loss. A weight of 0
       adds nothing, not even a NaN, but counts towards `every_k`.
@@ -98,6 +101,8 @@ def accumulate(
             "total_weight": jnp.zeros((), scalar_dtype(from_record(record))),
             "acc_grads": devices.buffers_like(params, stored),
         }
+        if callable(every_k):  # So that `from_plain_state` knows that the count of steps matters.
+            local["total_weight"] = marks.marked(local["total_weight"])
         return AccumulateState(
             mini_step=jnp.zeros((), INT32),
             gradient_step=jnp.zeros((), INT32),
@@ -126,7 +131,13 @@ def accumulate(
         if (roll_call := extra_args.get(keywords.ROLL_CALL)) is not None:
             roll_call.tell(() if replicas is None else replicas.axes)
             return step.updates(step.map(lambda leaf: devices.reduced(leaf.grad))), state
-        keywords.warn_of_misspellings(_WHO, extra_args, inner.update)
+        unset = {
+            "weight": type(weight) is float and weight == 1,
+            "flush": flush is False,
+            "local_step": local_step is None,
+            "discard": discard is False,
+        }
+        keywords.refuse_misspellings(_WHO, extra_args, [*filter(unset.get, unset)], inner.update)
         sums = step.state_leaves("acc_grads", state.acc_grads, stored, leading)
         flush = keywords.checked_flag(_WHO, "flush", flush)
         oldest = state.gradient_step - jnp.asarray(max_staleness, INT32)
@@ -139,7 +150,11 @@ def accumulate(
         closes = flush | (counts & (filled >= jnp.asarray(length).astype(INT32)))
         restart = (state.mini_step == 0) & (counts | flush)
 
-        call = MicroStep(wrapped, step, reduction, new.weight, restart, closes, flush)
+        step = step.with_leaves(
+            _absent_unless_held(leaf, total, state.mini_step)
+            for leaf, total in zip(step.leaves, sums, strict=True)
+        )
+        call = MicroStep(wrapped, step, reduction, new, restart, closes, flush)
         window = WeightedSum(sums, state.total_weight)
         if replicas is None:
             result = call.on_one_sum(window, state.inner_opt_state)
@@ -153,8 +168,18 @@ def accumulate(
             dropped=count_if(new.stale, state.dropped),
             total_weight=jnp.where(closes, 0, result.window.weight),
             inner_ran=result.ran & stepped,
-            acc_grads=step.tree(result.window.sums),
+            acc_grads=step.tree([*map(_marked_if_absent, step.leaves, result.window.sums)]),
             inner_opt_state=result.inner_state,
         )
 
     return Transformation(init, update)
+
+
+def _absent_unless_held(leaf: LeafStep, total: jax.Array, filled: jax.Array) -> LeafStep:
+    if leaf.absent is False:
+        return leaf
+    return dataclasses.replace(leaf, absent=sitting_out.is_empty(total, filled))
+
+
+def _marked_if_absent(leaf: LeafStep, total: jax.Array) -> jax.Array:
+    return total if leaf.absent is False else idle_unless(~leaf.absent, total)

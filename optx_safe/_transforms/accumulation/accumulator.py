@@ -135,7 +135,7 @@ def accumulator(
         new = entry(who, state.total_weight.dtype, weight, local_step, state.global_step)
         given = step.treedef.flatten_up_to(grads)
         terms = step.map(lambda leaf, grad: grad if is_rows(grad) else leaf.grad, given)
-        window = WeightedSum(sums, state.total_weight).add(terms, new.weight)
+        window = WeightedSum(sums, state.total_weight).add(terms, new)
         return state._replace(
             count=count_if(new.fresh, state.count),
             dropped=count_if(new.stale, state.dropped),

@@ -15,7 +15,7 @@ from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import apply_if, idle_unless, run_if
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._stages import walk
-from optx_safe._transforms.accumulation.window import Reduction, WeightedSum, divisor
+from optx_safe._transforms.accumulation.window import Entry, Reduction, WeightedSum, divisor
 
 
 class Result(NamedTuple):
@@ -33,18 +33,18 @@ class MicroStep:
     inner: Inner
     step: Step
     reduction: Reduction
-    weight: jax.Array
+    entry: Entry
     restart: jax.Array
     closes: jax.Array
     flush: jax.Array
 
     def on_one_sum(self, window: WeightedSum, inner_state: Tree) -> Result:
-        step, total = self.step, window.weight + self.weight
+        step, total = self.step, window.weight + self.entry.weight
         runs = self._runs(total, inner_state)
         # Dividing in the pass that adds saves a pass, and leaves the mean in the window's buffers.
         divide_by = jnp.where(runs, divisor(self.reduction, total), 1)
         grads = step.map(lambda leaf: devices.reduced(leaf.grad))
-        window = window.add(grads, self.weight, self.restart, divide_by)
+        window = window.add(grads, self.entry, self.restart, divide_by)
         if False in step.map(lambda leaf, buffer: _holds(buffer.dtype, leaf.dtype), window.sums):
             updates, new = run_if(runs, lambda s: self._run(window.sums, total, s), inner_state)
             return Result(updates, window, new, runs, total != 0)
@@ -66,9 +66,9 @@ class MicroStep:
     def on_replicas(
         self, window: WeightedSum, inner_state: Tree, replicas: Replicas, leading: Shape
     ) -> Result:
-        total = window.weight + replicas.share_of(self.weight, leading)
+        total = window.weight + replicas.share_of(self.entry.weight, leading)
         terms = self.step.map(lambda leaf, sums: replicas.terms(leaf.grad, sums), window.sums)
-        window = window.add(terms, self.weight, self.restart)._replace(weight=total)
+        window = window.add(terms, self.entry, self.restart)._replace(weight=total)
 
         def reduce_and_run(state: Tree) -> tuple[Tree, Tree]:
             own = WeightedSum(self.step.map(lambda _, sums: sums, window.sums), total)

@@ -10,7 +10,7 @@ from optx_safe._base.dtypes import INT32, Dtype
 from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves
 from optx_safe._contract.keywords import checked_flag, checked_weight
-from optx_safe._numerics import rows
+from optx_safe._numerics import marks, rows
 from optx_safe._numerics.kernels import leaf_kernel
 
 Reduction = Literal["mean", "sum"]
@@ -42,10 +42,10 @@ class WeightedSum(NamedTuple):
     weight: jax.Array
 
     def add(
-        self, grads: Leaves, weight: jax.Array, restart: Any = False, divide_by: Any = None
+        self, grads: Leaves, new: Entry, restart: Any = False, divide_by: Any = None
     ) -> "WeightedSum":
-        """Adds `weight * grads`. For arrays, the same pass can clear the sums and divide them."""
-        scalars = (weight, restart, divide_by)
+        """Adds the weighted `grads`. For arrays, the same pass can clear and divide the sums."""
+        scalars = (new, restart, divide_by)
 
         def added(total: Any, grad: Any) -> Any:
             if not is_rows(grad):
@@ -56,11 +56,12 @@ class WeightedSum(NamedTuple):
             return rows.scatter(total, indices, added(rows.gather(total, indices), values))
 
         sums = [*map(added, self.sums, grads)]
-        return WeightedSum(sums, self.weight + weight)
+        return WeightedSum(sums, self.weight + new.weight)
 
     def emptied(self) -> "WeightedSum":
         nothing = jnp.zeros_like(self.weight)
-        return self.add([None] * len(self.sums), nothing, restart=True)._replace(weight=nothing)
+        new = Entry(nothing, jnp.asarray(False), jnp.asarray(False))
+        return self.add([None] * len(self.sums), new, restart=True)._replace(weight=nothing)
 
     def reduced(self, reduction: Reduction) -> Leaves:
         by = divisor(reduction, self.weight)
@@ -74,13 +75,14 @@ def divisor(reduction: Reduction, weight: jax.Array) -> jax.Array:
 
 @leaf_kernel
 def _add_leaf(
-    scalars: tuple[jax.Array, jax.Array, jax.Array | None], total: jax.Array, grad: jax.Array | None
+    scalars: tuple[Entry, jax.Array, jax.Array | None], total: jax.Array, grad: jax.Array | None
 ) -> jax.Array:
-    weight, restart, divide_by = scalars
+    new, restart, divide_by = scalars
     # Selects, not products with 0, so that a NaN is dropped. Adding -0 changes no bit.
-    total = jnp.where(restart, 0, total)
+    # Any gradient that counts takes the mark of an empty sum away.
+    total = marks.unmarked(jnp.where(restart, 0, total), new.fresh)
     if grad is not None:
-        total += jnp.where(weight == 0, -0.0, weight * grad)
+        total += jnp.where(new.weight == 0, -0.0, new.weight * grad)
     return total if divide_by is None else total / divide_by
 
 

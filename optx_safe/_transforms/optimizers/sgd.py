@@ -10,13 +10,13 @@ from jax.typing import DTypeLike
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
-from optx_safe._base.dtypes import INT32, cast, scalar_dtype, storage_dtype
+from optx_safe._base.dtypes import INT32, cast, is_half, scalar_dtype, storage_dtype
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
 from optx_safe._contract.step import check_step, checked_state
 from optx_safe._contract.wordings import STATE
-from optx_safe._numerics import devices
+from optx_safe._numerics import devices, marks
 from optx_safe._numerics.kernels import leaf_kernel
 from optx_safe._states import SgdState
 from optx_safe._transforms.optimizers.weight_decay import decayed_weights, rate_unless_undecayed
@@ -50,8 +50,8 @@ def sgd(
         nesterov: Whether to look ahead. It needs momentum and no dampening.
         accumulator_dtype: The dtype of `trace` for real leaves. By default it is the
             parameter's, and at least float32.
-        dampening: From 0 to 1. As in PyTorch, it does not apply to the first step, nor
-            without momentum.
+        dampening: From 0 to 1. As in PyTorch, it does not apply to a leaf's first gradient,
+            nor without momentum.
         weight_decay: Coupled (L2) decay, a number or a schedule. It needs `params`.
         weight_decay_mask: A tree of booleans that is a prefix of the parameters, or a
             function that returns one. Leaves marked `False` do not decay.
@@ -78,6 +78,8 @@ def sgd(
 
     def init(params: Tree) -> SgdState:
         trace = None if momentum is None else devices.buffers_like(params, stored)
+        if dampened:
+            trace = marks.marked(trace)
         return devices.place(SgdState(jnp.zeros((), INT32), trace, record_of(params)), params)
 
     def update(
@@ -111,6 +113,8 @@ def sgd(
             if grad is not None:
                 steps[i], trace = _leaf(coefficients, grad, traces[i], decayed[i])
                 traces[i] = cast(trace, stored(step.leaves[i].dtype))
+                if dampened and is_half(traces[i].dtype):  # It may have rounded to minus zero.
+                    traces[i] = jnp.where(traces[i] == 0, 0, traces[i])
         trace = state.trace if momentum is None else step.tree(traces)
         count = optax.safe_increment(state.count)
         return step.updates(steps), state._replace(count=count, trace=trace)
@@ -147,7 +151,11 @@ def _leaf(
     g = grad if weight is None else grad + c.decay * weight
     if trace is None or c.momentum is None:
         return c.scale * g, None
-    new_trace = (g if c.share is None else c.share * g) + c.momentum * trace
+    if c.share is None:
+        new_trace = g + c.momentum * trace
+    else:
+        share = jnp.where(marks.is_marked(trace), 1, c.share)
+        new_trace = share * g + marks.unmarked(c.momentum * trace, c.share >= 0)
     if c.lookahead is None:
         return c.scale * new_trace, new_trace
     # Spelled differently from `g`, or XLA would store it between the two passes.

@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from optx_safe._base.dtypes import is_traced, shape_of
 from optx_safe._base.errors import StructureError
 from optx_safe._base.hyperparams import Scalar, known_value
 from optx_safe._base.trees import Leaves, Tree, spread_prefix
+from optx_safe._contract.refuse_if import refuse_if
 from optx_safe._contract.step import Step
 
 
@@ -18,10 +18,6 @@ def may_decay(weight_decay: Any) -> bool:
 
 def decayed_weights(step: Step, weight_decay: Any, mask: Tree) -> Leaves:
     """The parameter of each leaf that decays, and `None` for the others."""
-    if not step.has_params and may_decay(weight_decay) and not is_traced(weight_decay):
-        raise ValueError(
-            f"{step.who}: `weight_decay` needs the parameters. Call update(grads, state, params)."
-        )
     if not step.has_params or not may_decay(weight_decay):
         return [None] * len(step.grads)
     flags = _mask_leaves(step, True if mask is None else mask)
@@ -29,13 +25,16 @@ def decayed_weights(step: Step, weight_decay: Any, mask: Tree) -> Leaves:
 
 
 def rate_unless_undecayed(step: Step, rate: Scalar, weight_decay: Any) -> Scalar:
-    """Makes the step NaN if a traced decay is not zero and there are no parameters to decay.
-
-    `inject_hyperparams` traces even the default of 0, so this cannot be refused while tracing.
-    """
-    if not step.has_params and is_traced(weight_decay):
-        return jnp.where(weight_decay == 0, rate, jnp.nan)
-    return rate
+    """`rate`, or a refusal if there is decay and there are no parameters to decay."""
+    if step.has_params or not may_decay(weight_decay):
+        return rate
+    # `inject_hyperparams` traces even the default of 0, which needs no parameters.
+    decays = callable(weight_decay) or weight_decay != 0
+    text = (
+        f"{step.who}: `weight_decay` needs the parameters, and `params` is missing. "
+        "Call update(grads, state, params)."
+    )
+    return refuse_if(decays, text, rate)
 
 
 def _mask_leaves(step: Step, mask: Tree) -> list[bool]:

@@ -13,7 +13,7 @@ from optx_safe._base.boxes import unboxed
 from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import FLOAT32, dtype_of, is_trainable, shape_of, widened
 from optx_safe._base.errors import WideStateWarning, message
-from optx_safe._base.trees import Tree, flatten, path_name
+from optx_safe._base.trees import Path, Tree, flatten, path_name
 from optx_safe._contract.step import Step
 from optx_safe._numerics import codes
 from optx_safe._stages import ownership, walk
@@ -35,35 +35,54 @@ class Choice:
     tx: Any
     min_size: int
     keep: Callable[[StatePath], bool] | None
-    as_format_2: bool
+    version: int  # Of the checkpoint format.
 
     def narrowable(self, params: Tree, state: Tree) -> set[int]:
         """The indices, among the leaves of `state`, of those that can do with fewer bits."""
-        chosen = self.candidates(params, state)
-        if chosen:
-            chosen -= must_stay_wide.indices(self.tx, params, state, chosen, self.as_format_2)
-        return chosen
+        if not (chosen := self.candidates(params, state)):
+            return chosen
+        wide = must_stay_wide.copied_by_init(self.tx, params)
+        if trace := must_stay_wide.traced_with_guessed_keywords(
+            self.tx, params, state, self.version
+        ):
+            wide = must_stay_wide.by_update(trace, chosen, wide, self.version)
+        return chosen - wide
 
-    def warn_of_wide_state(self, step: Step, stored: Tree) -> None:
-        """Such state works, but silently takes the memory that was to be saved."""
+    def check(self, step: Step, stored: Tree) -> None:
+        """Refuses codes where `init` could not see that none will do, and warns of wide state."""
         params = []
         for leaf in step.leaves:
             known = is_trainable(leaf.dtype) and leaf.shape is not None
             params.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if known else None)
-        leaves, treedef = jax.tree.flatten(stored, is_leaf=is_codes)
-        wide = {i for i, leaf in enumerate(leaves) if not is_codes(leaf)}
-        decoded = [*map(codes.abstract, leaves)]
-        wide &= self.candidates(step.tree(params), treedef.unflatten(decoded))
-        if wide:  # Only now is it worth a trace.
-            wide &= _narrowable(self, step.treedef, tuple(params), treedef, tuple(decoded))
-        if wide:
-            paths = jax.tree.leaves_with_path(stored, is_leaf=is_codes)
-            rows = [(path_name(paths[i][0]), str(decoded[i].dtype)) for i in sorted(wide)]
+        with_paths, treedef = jax.tree.flatten_with_path(stored, is_leaf=is_codes)
+        decoded = [codes.abstract(leaf) for _, leaf in with_paths]
+        coded = {i for i, (_, leaf) in enumerate(with_paths) if is_codes(leaf)}
+        weights, state = step.tree(params), treedef.unflatten(decoded)
+        call = self, step.treedef, tuple(params), treedef, tuple(decoded)
+
+        def rows(indices: set[int]) -> list[tuple[str, str]]:
+            return [(path_name(with_paths[i][0]), str(decoded[i].dtype)) for i in sorted(indices)]
+
+        if coded and not _is_judged_by_init(*call):
+            trace = must_stay_wide.traced(self.tx, weights, state, step.keywords)
+            copied = must_stay_wide.copied_by_init(self.tx, weights)
+            if wrong := must_stay_wide.by_update(trace, coded, copied, self.version):
+                headline = (
+                    f"{step.who}: these arrays must stay wide, which `init` could not see without "
+                    "the keywords of this call"
+                )
+                raise ValueError(
+                    message(headline, rows(wrong), _keep_them(with_paths[min(wrong)][0]))
+                )
+
+        # Wide state gives right results, but takes the memory that was to be saved.
+        wide = self.candidates(weights, state) - coded
+        if wide and (wide := wide & _narrowable(*call)):
             headline = (
                 f"{step.who}: `init` makes codes of these arrays, but this state has them wide"
             )
             remedy = "Narrow them with from_plain_state(state, tx.init(params)), or pass keep=."
-            warnings.warn(message(headline, rows, remedy), WideStateWarning, stacklevel=5)
+            warnings.warn(message(headline, rows(wide), remedy), WideStateWarning, stacklevel=5)
 
     def candidates(self, params: Tree, state: Tree) -> set[int]:
         """The large real arrays that are like their parameter, and that nothing has claimed."""
@@ -93,3 +112,20 @@ def _narrowable(
     choice: Choice, params_def: Any, params: Any, state_def: Any, state: Any
 ) -> frozenset[int]:
     return frozenset(choice.narrowable(params_def.unflatten(params), state_def.unflatten(state)))
+
+
+@functools.lru_cache(maxsize=16)
+def _is_judged_by_init(
+    choice: Choice, params_def: Any, params: Any, state_def: Any, state: Any
+) -> bool:
+    arguments = params_def.unflatten(params), state_def.unflatten(state), choice.version
+    return must_stay_wide.traced_with_guessed_keywords(choice.tx, *arguments) is not None
+
+
+def _keep_them(path: Path) -> str:
+    names = [key.name for key in path if isinstance(key, jax.tree_util.GetAttrKey)]
+    example = f"{names[0]!r} in path" if names else "True"
+    return (
+        f"Select them with `keep`, as in keep=lambda path: {example}. "
+        "To carry a run over, call from_plain_state(state, new_tx.init(params))."
+    )

@@ -1,68 +1,98 @@
 """Which parts of a state cannot do with fewer bits, by what they are computed from and for."""
 
-import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optx_safe._base.dataflow import Graph, Op, Trace, Value
-from optx_safe._base.trees import Tree
+from optx_safe._base.trees import Tree, split_arrays
 from optx_safe._inner import joins
 
+# Each checkpoint format added rules. Those of a released one must not change.
+FORMATS = {"format_2": 2, "format_3": 3, None: 4}
 _KEEP_THE_SCALE = ("add", "sub", "convert_element_type")
+_COPIES = (
+    "stop_gradient",
+    "copy",
+    "copy_p",
+    "sharding_constraint",
+    "reshard",
+    "device_put",
+    "name",
+)
 _NEVER_DECAY = (*_KEEP_THE_SCALE, "max")
 _POWERS = ("square", "integer_pow", "pow", "sqrt", "rsqrt", "abs")
-_LOG = logging.getLogger("optx_safe")
+# What Python and JAX raise for a keyword, or a mapped axis, that only the real call has.
+_SOMETHING_IS_MISSING = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    TypeError,
+    ValueError,
+)
 
 
-def indices(
-    tx: optax.GradientTransformationExtraArgs,
-    params: Tree,
-    state: Tree,
-    among: set[int],
-    as_format_2: bool,
-) -> set[int]:
-    """Those of the leaves of `state` numbered `among` that must stay wide.
-
-    The first two rules are the whole of format 2, so they must not change.
-    """
+def copied_by_init(tx: Any, params: Tree) -> set[int]:
+    """Like the other results here, indices among the leaves of the state."""
     made = Trace(tx.init, params).graph(inline=False)
-    wide = _positions(made.result, made.reached(made.arguments))
-    if (trace := _traced_update(tx, params, state, as_format_2)) is None:
-        return wide
-    wide |= _weight_copies(trace.graph(inline=False))
-    if not as_format_2:
+    return _positions(made.result, made.reached(made.arguments))
+
+
+def by_update(trace: Trace, among: set[int], copied: set[int], version: int) -> set[int]:
+    """For a trace of `update` with the arguments `(params, grads, state)`."""
+    wide = copied | _weight_copies(trace.graph(inline=False))
+    if version >= 3:
         graph = trace.graph()
-        old = jax.tree.leaves(graph.arguments[2])
+        old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
         wide |= _weight_copies(graph)
         wide |= _sums_that_rebuild_weights(graph, among - wide, copies=wide)
         wide |= _positions(old, joins.gathered_over_steps(graph, old))
         wide |= _cancelling(graph, among - wide)
-    return wide
+        if version >= 4:
+            wide |= _positions(old, joins.cleared_by_a_count(graph, old, new))
+            wide |= _cancelling(graph, among - wide, after_other_state=True)
+            wide |= _weight_averages(graph, among - wide)
+            wide |= _never_read(graph, among - wide)
+    return wide & among
 
 
-def _traced_update(tx: Any, params: Tree, state: Tree, as_format_2: bool) -> Trace | None:
+def traced(tx: Any, params: Tree, state: Tree, keywords: Mapping[str, Any]) -> Trace:
+    arrays, rebuild = split_arrays(dict(keywords))
+    return Trace(lambda p, g, s: tx.update(g, s, p, **rebuild(arrays)), params, params, state)
+
+
+def traced_with_guessed_keywords(tx: Any, params: Tree, state: Tree, version: int) -> Trace | None:
+    """`None` if no guess will do. The real call then has to be traced, before it may step."""
+    for guess in _guesses(version):
+
+        def update(params: Tree, grads: Tree, state: Tree, guess: Any = guess) -> Tree:
+            return tx.update(grads, state, params, **guess(grads))
+
+        try:
+            return Trace(update, params, params, state)
+        except _SOMETHING_IS_MISSING:
+            continue
+    return None
+
+
+def _guesses(version: int) -> Iterator[Any]:
+    """Optax's keywords: for line searches and adaptive step sizes, none, SAM's, and Sophia's."""
+
     def loss(tree: Tree) -> jax.Array:
         return sum((jnp.abs(leaf).sum() for leaf in jax.tree.leaves(tree)), jnp.float32(0))
 
-    value_fn = loss if as_format_2 else jax.tree_util.Partial(loss)  # This one can enter a `jit`.
-
-    def update(params: Tree, grads: Tree, state: Tree) -> Tree:
-        # These are Optax's keywords for line searches and adaptive step sizes.
-        return tx.update(grads, state, params, value=loss(grads), grad=grads, value_fn=value_fn)
-
-    try:
-        return Trace(update, params, params, state)
-    except Exception as error:  # It needs something that only the real call has.
-        _LOG.warning(
-            "quantize_state could not trace the inner `update` (%s: %.120s), so it narrows all "
-            "state that `init` does not copy from the weights. Use keep= for any that must not be.",
-            type(error).__name__,
-            error,
-        )
-        return None
+    value_fn = loss if version == 2 else jax.tree_util.Partial(loss)  # This one can enter a `jit`.
+    yield lambda grads: {"value": loss(grads), "grad": grads, "value_fn": value_fn}
+    if version >= 4:
+        yield lambda _: {}
+        # The gradient at other weights is a gradient too, and no copy of those weights.
+        yield lambda grads: {"grad_fn": lambda params, _: jax.tree.map(jnp.multiply, grads, params)}
+        yield lambda grads: {
+            "obj_fn": lambda params: loss(jax.tree.map(lambda g, p: g * p * p, grads, params))
+        }
 
 
 def _weight_copies(graph: Graph) -> set[int]:
@@ -75,6 +105,43 @@ def _weight_copies(graph: Graph) -> set[int]:
     stepped = graph.reached(weights, lambda op: op.name in _KEEP_THE_SCALE)
     from_grads = graph.reached(grads, lambda op: stepped.isdisjoint(op.outputs))
     return _positions(graph.result[1], graph.reached(weights) - from_grads)
+
+
+def _weight_averages(graph: Graph, among: set[int]) -> set[int]:
+    """State that sees the weights, and sees a gradient only as a step, or is compared with them."""
+    weights, grads, state = graph.arguments
+    old, new = jax.tree.leaves(state), jax.tree.leaves(graph.result[1])
+    if len(old) != len(new):
+        return set()
+
+    def keeps_the_scale(op: Op) -> bool:
+        return op.name in (*_KEEP_THE_SCALE, *_COPIES)
+
+    stepped, steps = graph.reached(weights, keeps_the_scale), set(jax.tree.leaves(graph.result[0]))
+    from_weights = graph.reached(weights, lambda op: not steps.issuperset(op.outputs))
+    from_grads = graph.reached(
+        grads, lambda op: stepped.isdisjoint(op.outputs) and steps.isdisjoint(op.inputs)
+    )
+    compared = set()
+    for op in graph.ops:
+        if op.name == "sub" and not stepped.isdisjoint(op.inputs):
+            compared.update(op.inputs)
+
+    averages = set()
+    for i in among:
+        if new[i] in from_weights and (new[i] not in from_grads or {old[i], new[i]} & compared):
+            averages.add(i)
+    return averages
+
+
+def _never_read(graph: Graph, among: set[int]) -> set[int]:
+    """State on which no update depends, now or later, is there for the user to read."""
+    old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
+    becomes = dict(zip(old, new, strict=False))
+    read = graph.sources(graph.result[0])
+    while later := {becomes[value] for value in read & becomes.keys()} - read:
+        read |= graph.sources(list(later))
+    return {i for i in among if old[i] not in read}
 
 
 def _sums_that_rebuild_weights(graph: Graph, among: set[int], copies: set[int]) -> set[int]:
@@ -90,11 +157,11 @@ def _sums_that_rebuild_weights(graph: Graph, among: set[int], copies: set[int]) 
     return {i for i in among if i in kept.get(new[i], ())}
 
 
-def _cancelling(graph: Graph, among: set[int]) -> set[int]:
+def _cancelling(graph: Graph, among: set[int], after_other_state: bool = False) -> set[int]:
     """State whose difference from the gradient or other state is squared, or put under a root.
 
     That is a centred variance. Its two sides may be nearly equal, and then rounding errors are all
-    that is left of it.
+    that is left of it. With `after_other_state`, both sides may come from an earlier stage's state.
     """
     old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
     arrays = graph.labels((old[i], i) for i in among)
@@ -103,6 +170,8 @@ def _cancelling(graph: Graph, among: set[int]) -> set[int]:
     for op in graph.ops:
         if op.name == "sub" and op.outputs[0].size != 1 and estimates.issuperset(op.inputs):
             left, right = (arrays.get(value, frozenset()) for value in op.inputs)
+            if after_other_state:
+                left, right = left - right, right - left
             if left != right and len(left) <= 1 and len(right) <= 1:
                 sides[op.outputs[0]] = left | right
     if not sides or len(old) != len(new):

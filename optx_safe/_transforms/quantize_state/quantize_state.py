@@ -30,6 +30,7 @@ from optx_safe._stages import walk
 from optx_safe._states import QuantizedState
 from optx_safe._transforms.quantize_state import coded_step
 from optx_safe._transforms.quantize_state.choice import Choice
+from optx_safe._transforms.quantize_state.must_stay_wide import FORMATS
 
 _WHO = "quantize_state"
 _UINT32 = jnp.dtype("uint32")
@@ -46,14 +47,15 @@ def quantize_state(
     min_size: int = 4096,
     key: jax.Array | int | None = None,
     keep: Callable[[Any], bool] | None = None,
-    layout: Literal["format_2"] | None = None,
+    layout: Literal["format_2", "format_3"] | None = None,
 ) -> Transformation:
     """Keeps the per-parameter state of `inner` in 8 or 16 bits, and runs `inner` in float32.
 
     It narrows each real array of state that has its parameter's shape, such as Adam's moments.
     These stay as they are: small leaves, counters, factored statistics, the sums of a window,
-    residuals, complex and float64 leaves, state that holds weights, and state that enters a
-    difference, as in centred RMSprop. `audit` shows which is which.
+    residuals, complex and float64 leaves, state that holds weights, state that enters a
+    difference, as in centred RMSprop, and state on which no update depends. `audit` shows which is
+    which.
 
     Args:
         inner: Any Optax transformation.
@@ -63,7 +65,12 @@ def quantize_state(
         keep: `keep(path)` returns True for each further array of the inner state that is to stay
             wide. `path` is a JAX key path. It also answers `"nu" in path`, and `str(path)` is
             like `"0/nu/dense/kernel"`.
-        layout: `"format_2"` builds the state as that checkpoint format had it, to restore one.
+        layout: `"format_2"` or `"format_3"` builds the state as that checkpoint format had it, to
+            restore one.
+
+    Raises:
+        ValueError: From `update`, if `inner` needs a keyword of its own, and the call shows that
+            an array which `init` has narrowed must stay wide. Select it with `keep`.
 
     Examples:
         >>> params = {"w": jnp.ones((1024, 1024), jnp.bfloat16)}
@@ -80,10 +87,10 @@ def quantize_state(
     hyper.check_static_integer(_WHO, "min_size", min_size, 0)
     hyper.check_key(_WHO, key)
     if layout is not None:
-        hyper.check_choice(_WHO, "layout", layout, ["format_2"])
+        hyper.check_choice(_WHO, "layout", layout, ["format_2", "format_3"])
     if not (keep is None or callable(keep)):
         raise TypeError(f"{_WHO}: `keep` must be a function of a path, got {keep!r:.80}.")
-    width, choice = int(bits), Choice(wrapped.tx, int(min_size), keep, as_format_2=bool(layout))
+    width, choice = int(bits), Choice(wrapped.tx, int(min_size), keep, FORMATS[layout])
 
     def init(params: Tree) -> QuantizedState:
         weights = trainable(params)
@@ -100,14 +107,16 @@ def quantize_state(
         for i in choice.narrowable(weights, state.inner_state):
             leaves[i] = codes.first_codes(leaves[i], None, _seeds(state, i), bits=width)
         narrowed = treedef.unflatten(leaves)
-        return state._replace(inner_state=narrowed if layout else boxes_inside(narrowed))
+        return state._replace(
+            inner_state=narrowed if layout == "format_2" else boxes_inside(narrowed)
+        )
 
     def advance(step: Step, state: QuantizedState) -> tuple[Leaves, QuantizedState]:
         stored = boxes_outside(state.inner_state)
         _check_codes(stored, width)
         if not walk.rounding_stages(state):
             step = step.with_leaves(map(LeafStep.widened, step.leaves))
-        choice.warn_of_wide_state(step, stored)
+        choice.check(step, stored)
         state = state._replace(dither_step=state.dither_step + 1)
         seeds = functools.partial(_seeds, state)
         steps, new = coded_step.update(wrapped, step, stored, seeds, width)

@@ -1,12 +1,12 @@
 """Dropping a step, whatever lies inside."""
 
-import warnings
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dtypes import cast, scalar_dtype
+from optx_safe._base.dtypes import cast, is_traced, scalar_dtype
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract import keywords
 from optx_safe._contract.step import LeafStep, Step
@@ -50,17 +50,17 @@ class Gate:
         """The axes along which `value` may differ, although `shared` has one copy."""
         return devices.replica_axes(value, shared, self._axes)
 
+    def anywhere(self, flag: jax.Array, shared: jax.Array) -> jax.Array:
+        """Whether `flag` holds on any replica that shares `shared`."""
+        return devices.on_any(flag, self.replica_axes(flag, shared))
+
     def run(self, bad: jax.Array, shared: jax.Array) -> Outcome:
         """Runs the inner stage, unless any replica that shares `shared` finds its call `bad`."""
-
-        def anywhere(flag: jax.Array) -> jax.Array:
-            return devices.on_any(flag, self.replica_axes(flag, shared))
-
+        anywhere = functools.partial(self.anywhere, shared=shared)
         step, counts = self._step, ~self._flag("discard")
         if not self.windows:
             bad = anywhere(bad)
             updates, new = self._run_if(counts & ~bad)
-            new = self._backed_off(new, counts & bad)
             return Outcome(updates, new, counts & ~bad, counts & bad, counts & ~bad)
 
         spoiled = skipped = hidden = anywhere(bad)
@@ -75,7 +75,6 @@ class Gate:
 
         ran, heard = sound | flushing.any_window_ran(new), ~discard | self._flag("flush")
         updates, new = flushing.windows_only_unless(sound, step, updates, new, self._state, heard)
-        new = self._backed_off(new, counts & skipped)
         return Outcome(updates, new, ran, counts & skipped, real & ~discard)
 
     def _flag(self, name: str) -> jax.Array:
@@ -94,29 +93,6 @@ class Gate:
         updates, new = self._inner.update(self._step, state)
         return self._step.map(lambda leaf, update: cast(update, leaf.dtype), updates), new
 
-    def _backed_off(self, new: Tree, skipped: jax.Array) -> Tree:
-        """A loss scale inside has to learn of an overflow, or every later step overflows too."""
-        if self._step.stage.loss_scale or not walk.first(new, lambda stage: stage.loss_scale):
-            return new
-        step = self._step.with_keywords(flush=True) if self.windows else self._step
-        tried = self._inner.update(step, self._state)[1]
-        scales: list[jax.Array] = []
-
-        def note(node: walk.Node) -> Any:
-            if field := node.stage.loss_scale:
-                scales.append(getattr(node.state, field))
-            return node.state
-
-        def lowered(node: walk.Node) -> Any:
-            if not (field := node.stage.loss_scale):
-                return node.state
-            scale = getattr(node.state, field)
-            lower = jnp.minimum(scale, scales.pop(0))
-            return node.state._replace(**{field: jnp.where(skipped, lower, scale)})
-
-        walk.map_nodes(note, tried)
-        return walk.map_nodes(lowered, new)
-
     def _roll_call(self) -> tuple[list[walk.Node], Axes]:
         """The windows inside, if keywords reach them all, and the names of their replicas.
 
@@ -134,11 +110,11 @@ class Gate:
         axes = tuple(axis for answer in answers for axis in answer)
         if len(answers) >= len(windows):
             return windows, axes
-        if "flush" in self._step.keywords:
-            warnings.warn(
+        flush = self._step.keywords.get("flush", False)
+        if is_traced(flush) or flush:
+            raise ValueError(
                 f"{step.who}: a stage inside it does not pass every keyword on to its window, so "
-                "`flush=True` is lost on a skipped step. Let that stage pass on **extra_args.",
-                stacklevel=2,
+                "`flush=True` would be lost on a skipped step.\nHave it pass on **extra_args."
             )
         return [], axes
 

@@ -15,19 +15,29 @@ from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.trees import Leaves, Tree, flatten
 from optx_safe._contract import checks
 from optx_safe._contract.step import Step
+from optx_safe._inner.flushing import select
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._numerics import devices
-from optx_safe._numerics.kernels import count_if
 from optx_safe._stages.order import wrong_orders
 from optx_safe._states import LossScalingState
-from optx_safe._transforms.skipping.nonfinite import SCALARS, initial_fields, step_if_finite
+from optx_safe._transforms.skipping.gate import Gate
+from optx_safe._transforms.skipping.nonfinite import (
+    SCALARS,
+    initial_fields,
+    reaches,
+    step_if_finite,
+)
 
 _WHO = "loss_scaling"
 # Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.
 _CEILING = 2.0**126
-# The smallest normal float16. From further down, growing back would take too long.
-_FLOOR = 2.0**-14
+_FLOOR = 2.0**-14  # The smallest normal float16.
+# A run of more skips is undone, by this many in each step. If the scale was needed after all, that
+# ends in a short run, which stands.
+_SHORT_RUN = 10
+# If no scaled gradient reaches this, float16 has few digits left for most of them.
+_TOO_SMALL = 2.0**-10
 _SCALES = hyper.Range("a number from 2**-126 to 2**126", lambda x: 1 / _CEILING <= x <= _CEILING)
 _FACTORS = hyper.Range("a finite number above 1", lambda x: 1 < x < math.inf)
 
@@ -51,6 +61,10 @@ def loss_scaling(
     when quiet     scale *= factor, after growth_interval finite steps in a row
     ```
 
+    Bad data can cause skips too. So a run of skips is undone if it is longer than ten, or if it
+    leaves every scaled gradient below 2**-10: the next finite steps take the scale back up, by ten
+    factors each, until it is where it was or overflows again.
+
     The scale is `state.scale`. For float16, put `mixed_precision` around this, so that
     gradients are unscaled in float32.
 
@@ -59,15 +73,15 @@ def loss_scaling(
         init_scale: The first scale.
         growth_interval: The number of finite steps before the scale grows.
         factor: A number above 1. With a power of two, scaling is exact.
-        min_scale: The scale does not back off below this, by default 2**-14. A run of NaN batches
-            that has nothing to do with the scale takes it there, so 1.0 is a better choice.
+        min_scale: The scale does not back off below this, by default 2**-14.
         max_scale: It does not grow above this, by default 2**126. `init_scale` is clipped to the
             bounds that you give, so equal ones fix the scale.
         axis_name: As for `skip_nonfinite`.
 
     Raises:
         DtypeError: From `init`, for float16 parameters without `mixed_precision` around this.
-        ValueError: From `init`, if `mixed_precision` is inside this.
+        ValueError: From `init`, if `mixed_precision` is inside this. From `update` and
+            `scale_loss`, if a skip is around this, or a stage of a chain comes before it.
 
     Examples:
         >>> tx = optx_safe.mixed_precision(optx_safe.loss_scaling(optx_safe.sgd(0.5)))
@@ -102,22 +116,40 @@ def loss_scaling(
         scale, quiet_steps = jnp.array(init_scale, FLOAT32), jnp.zeros((), INT32)
         fields = initial_fields(wrapped, params)
         state = LossScalingState(bounded(scale, scale), quiet_steps, **fields)
-        if not any(wrong.always_wrong for wrong in wrong_orders(state)):  # That comes first.
+        if not any(wrong.refused_by_init for wrong in wrong_orders(state)):  # That comes first.
             _refuse_short_range(params)
         return state
 
     def advance(step: Step, state: LossScalingState) -> tuple[Leaves, LossScalingState]:
         unscaled = step.with_grads(step.map(lambda leaf: _unscaled(leaf.grad, state.scale)))
-        outcome, state = step_if_finite(wrapped, unscaled, state, axis_name)
+        gate = Gate(wrapped, unscaled, state.inner_state, axis_name)
+        outcome, new = step_if_finite(gate, unscaled, state)
 
-        quiet_steps = count_if(outcome.passed, state.quiet_steps)
-        grows = outcome.passed & (quiet_steps >= jnp.asarray(growth_interval, INT32))
-        by = jnp.asarray(factor, FLOAT32)
-        scale = jnp.where(outcome.skipped, state.scale / by, jnp.where(grows, by, 1) * state.scale)
-        return outcome.updates, state._replace(
-            scale=bounded(scale, state.scale),
-            quiet_steps=jnp.where(outcome.skipped | grows, 0, quiet_steps),
-        )
+        def after_a_skip() -> tuple[jax.Array, jax.Array]:
+            scale = bounded(state.scale / by, state.scale)
+            # A scale that failed on its first try is not worth coming back to.
+            in_a_run, is_first = state.notfinite_count > 0, state.total_notfinite == 0
+            owed = (scale < state.scale) & (in_a_run | is_first | (state.quiet_steps > 0))
+            return scale, jnp.minimum(state.quiet_steps, 0) - owed.astype(INT32)
+
+        def after_a_finite_step() -> tuple[jax.Array, jax.Array]:
+            large = jnp.asarray(False)
+            for grad in jax.tree.leaves(step.grads):
+                large |= reaches(grad, _TOO_SMALL)
+            short_run = (state.notfinite_count > 0) & (state.notfinite_count <= _SHORT_RUN)
+            stands = short_run & gate.anywhere(large, state.scale)
+            quiet = jnp.where(stands, 0, state.quiet_steps)
+
+            undone = jnp.clip(-quiet, 0, _SHORT_RUN)
+            quiet = jnp.where(undone > 0, quiet + undone, optax.safe_increment(quiet))
+            grows = quiet >= jnp.asarray(growth_interval, INT32)
+            factors = jnp.where(jnp.arange(_SHORT_RUN) < undone + grows.astype(INT32), by, 1)
+            return bounded(state.scale * factors.prod(), state.scale), jnp.where(grows, 0, quiet)
+
+        by, kept = jnp.asarray(factor, FLOAT32), (state.scale, state.quiet_steps)
+        kept = select(outcome.passed, after_a_finite_step(), kept)
+        scale, quiet_steps = select(outcome.skipped, after_a_skip(), kept)
+        return outcome.updates, new._replace(scale=scale, quiet_steps=quiet_steps)
 
     return wrapper(
         _WHO, LossScalingState, init, advance, scale=FLOAT32, quiet_steps=INT32, **SCALARS

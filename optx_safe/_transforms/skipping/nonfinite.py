@@ -27,9 +27,8 @@ def initial_fields(inner: Inner, params: Tree) -> dict[str, Any]:
     }
 
 
-def step_if_finite(inner: Inner, step: Step, state: Any, axis_name: Any) -> tuple[Outcome, Any]:
-    """Runs `inner` unless some replica's gradients, or their sums, are not finite."""
-    gate = Gate(inner, step, state.inner_state, axis_name)
+def step_if_finite(gate: Gate, step: Step, state: Any) -> tuple[Outcome, Any]:
+    """Runs the inner stage unless some replica's gradients, or their sums, are not finite."""
     sums = {}
     for node in gate.windows:
         for path, total in by_path(node.sums).items():
@@ -50,6 +49,11 @@ def step_if_finite(inner: Inner, step: Step, state: Any, axis_name: Any) -> tupl
         inner_ran=outcome.ran,
         inner_state=outcome.inner_state,
     )
+
+
+@jax.jit
+def reaches(grad: jax.Array, size: jax.Array) -> jax.Array:
+    return (jnp.abs(_terms(grad)) >= size).any()
 
 
 def _terms(grad: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._states import SkipNonfiniteState
+from optx_safe._transforms.skipping.gate import Gate
 from optx_safe._transforms.skipping.nonfinite import SCALARS, initial_fields, step_if_finite
 
 _WHO = "skip_nonfinite"
@@ -45,7 +46,8 @@ def skip_nonfinite(
         return SkipNonfiniteState(**initial_fields(wrapped, params))
 
     def advance(step: Step, state: SkipNonfiniteState) -> tuple[Leaves, SkipNonfiniteState]:
-        outcome, state = step_if_finite(wrapped, step, state, axis_name)
+        gate = Gate(wrapped, step, state.inner_state, axis_name)
+        outcome, state = step_if_finite(gate, step, state)
         return outcome.updates, state
 
     return wrapper(_WHO, SkipNonfiniteState, init, advance, **SCALARS)
