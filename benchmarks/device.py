@@ -53,7 +53,10 @@ def _measure(recipe: whole_step.Recipe) -> dict[str, Any]:
             1 if sys.platform == "darwin" else 1024
         )
     else:
-        peak = device.memory_stats()["peak_bytes_in_use"]
+        stats = device.memory_stats()
+        # A TPU counts a program's temporaries apart from its arrays.
+        reserved = stats.get("peak_bytes_reserved", 0) if device.platform == "tpu" else 0
+        peak = stats["peak_bytes_in_use"] + reserved
     return {
         "ms": ms,
         "peak": peak,

@@ -73,6 +73,20 @@ def held_out_loss(model: Model, rows: files.Rows) -> float:
     return float(mean(model.weights(jnp.float32)))
 
 
+def checkpoints(out: Path, largest_array: int) -> ocp.CheckpointManager:
+    # Left alone, Orbax would copy all arrays from the device, and then write them all at once.
+    limit = math.ceil(1.01 * largest_array / 1e9)
+    handler = ocp.PyTreeCheckpointHandler(
+        save_device_host_concurrent_gb=limit, save_concurrent_gb=limit, restore_concurrent_gb=limit
+    )
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for kind in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+        registry.add(None, kind, handler)
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+    folder = out.resolve() / "checkpoints"
+    return ocp.CheckpointManager(folder, options=options, handler_registry=registry)
+
+
 def train(
     model: Model, rows: files.Rows, steps: int, out: Path, plain: bool, save_every: int
 ) -> tuple[Any, Any]:
@@ -87,7 +101,7 @@ def train(
         return optx_safe.from_full_precision(weights, tx.init(params))
 
     like = jax.eval_shape(start, model.abstract_weights())
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    here = jnp.zeros(()).sharding  # Otherwise Orbax restores to the devices that saved the run.
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
     sizes = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like)]
     count = sum(leaf.size for leaf in jax.tree.leaves(like[0]))
@@ -95,16 +109,11 @@ def train(
         f"{count:,} weights; with their optimizer state, {sum(sizes) / count:.2f} bytes per weight"
     )
 
-    # Left alone, Orbax would copy all arrays at once.
-    limit = math.ceil(1.01 * max(sizes) / 1e9)
-    handler = ocp.StandardCheckpointHandler(save_concurrent_gb=limit, restore_concurrent_gb=limit)
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(
-        out.resolve() / "checkpoints", options=options, item_handlers=handler
-    ) as manager:
+    with checkpoints(out, max(sizes)) as manager:
         if done := manager.latest_step() or 0:
             print(f"Resuming after step {done}")
-            params, state = manager.restore(done, args=ocp.args.StandardRestore(like))
+            layout = ocp.checkpoint_utils.construct_restore_args(like)
+            params, state = manager.restore(done, args=ocp.args.PyTreeRestore(like, layout))
         else:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Some donated buffers")  # Those of another dtype.
@@ -120,7 +129,7 @@ def train(
             if not math.isfinite(logged["loss"]):
                 sys.exit(f"The loss of step {i} is {logged['loss']}. Nothing was exported.")
             if i % save_every == 0 or i == steps:
-                manager.save(i, args=ocp.args.StandardSave((params, state)))
+                manager.save(i, args=ocp.args.PyTreeSave((params, state)))
                 manager.wait_until_finished()  # The next step overwrites these arrays.
     return params, () if plain else state._replace(inner_state=())
 
@@ -141,13 +150,17 @@ def main(
 ) -> None:
     if min(steps, save_every) < 1:
         sys.exit(f"The number of steps must be at least 1, got {min(steps, save_every)}.")
-    content, source = files.read_text(text), open_model(model)
+    content, saved = files.read_text(text), files.saved_settings(out)
+    # Older runs recorded less, and resume as they began.
+    by_line = saved is not None and "copy of the model" not in saved
+    trust_tying = saved is not None and "tying" not in saved
+    source = open_model(model, trust_tying=trust_tying)
     digest = hashlib.sha256(content.encode()).hexdigest()
     settings = {"model": model, "text": digest, "number of steps": steps, "precision": plain}
-    # A run that has no record of the model's files also packed its text line by line.
-    by_line = "copy of the model" not in (files.saved_settings(out) or {"copy of the model"})
     if not by_line:
         settings["copy of the model"] = source.digest()
+    if not trust_tying:
+        settings["tying"] = source.config.tie_word_embeddings
 
     length = min(LENGTH, source.config.max_position_embeddings) + 1
     rows = files.packed_rows(content, source.tokenizer, length, by_line)

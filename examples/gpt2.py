@@ -9,13 +9,13 @@ import optax
 
 Params = dict[str, jax.Array]
 PADDING = -1  # In place of a token.
-# What this file computes. A configuration that leaves one of these out means the same.
+# What this file computes. A configuration that leaves one of these out means the first.
 ARCHITECTURE = {
-    "activation_function": "gelu_new",
-    "tie_word_embeddings": True,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),  # One function.
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
 }
+TABLE, HEAD = "transformer.wte.weight", "lm_head.weight"  # In the files.
 
 
 class Config(NamedTuple):
@@ -25,21 +25,28 @@ class Config(NamedTuple):
     n_layer: int
     n_head: int
     layer_norm_epsilon: float = 1e-5
+    n_inner: int | None = None
+    tie_word_embeddings: bool = True
 
     @property
     def max_position_embeddings(self) -> int:
         return self.n_positions
 
 
+def normalised(settings: dict[str, Any]) -> dict[str, Any]:
+    """`config.json` has one spelling."""
+    return settings
+
+
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    width = config.n_embd
+    width, hidden = config.n_embd, config.n_inner or 4 * config.n_embd
     block = {
         "ln_1": (width,),
         "attn.c_attn": (width, 3 * width),
         "attn.c_proj": (width, width),
         "ln_2": (width,),
-        "mlp.c_fc": (width, 4 * width),
-        "mlp.c_proj": (4 * width, width),
+        "mlp.c_fc": (width, hidden),
+        "mlp.c_proj": (hidden, width),
     }
     layers = {
         f"h.{i}.{name}": shape for i in range(config.n_layer) for name, shape in block.items()
@@ -47,11 +54,11 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
     found = {"wte.weight": (config.vocab_size, width), "wpe.weight": (config.n_positions, width)}
     for name, shape in (layers | {"ln_f": (width,)}).items():
         found |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return found
+    return found if config.tie_word_embeddings else found | {HEAD: (config.vocab_size, width)}
 
 
 def stored_names(path: tuple[str, ...], config: Config) -> list[str]:
-    return [f"transformer.{path[0]}"]
+    return [HEAD if path[0] == HEAD else f"transformer.{path[0]}"]
 
 
 def random_params(config: Config, seed: int = 0) -> Params:
@@ -88,7 +95,8 @@ def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
         x += linear(attended.reshape(x.shape), f"{block}.attn.c_proj")
         hidden = jax.nn.gelu(linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc"))
         x += linear(hidden, f"{block}.mlp.c_proj")
-    return norm(x, "ln_f") @ table.T
+    head = table if config.tie_word_embeddings else params[HEAD].astype(jnp.float32)
+    return norm(x, "ln_f") @ head.T
 
 
 def targets(rows: Any) -> jax.Array:

@@ -3,6 +3,7 @@
 Names and layouts are those of Hugging Face's files, so a matrix is (outputs, inputs).
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +12,25 @@ import optax
 
 Params = dict[str, Any]
 PADDING = -1  # In place of a token.
-# What this file computes. A configuration that leaves one of these out means the same.
+# What this file computes. A configuration that leaves one of these out means the first.
 ARCHITECTURE = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_scaling": None,
-    "rope_type": "default",
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
-    "quantization_config": None,
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_type": ("default", "linear", "llama3"),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1.0,),
+    "quantization_config": (None,),
 }
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # In the files.
+
+
+class RopeScaling(NamedTuple):
+    """Rotations are slowed by `factor`. Llama 3 spares those that are fast."""
+
+    factor: float
+    # Rates, in radians for each position. Between the two, the slowing fades out.
+    fading: tuple[float, float] | None = None
 
 
 class Config(NamedTuple):
@@ -36,10 +45,27 @@ class Config(NamedTuple):
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     tie_word_embeddings: bool = False
+    rope_scaling: RopeScaling | None = None
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+def normalised(settings: dict[str, Any]) -> dict[str, Any]:
+    """`config.json` with its rotations spelt one way. transformers has written them in several."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    scaling = None
+    if kind == "linear":
+        scaling = RopeScaling(rope["factor"])
+    elif kind == "llama3":
+        lengths = rope | settings
+        length = lengths.get("original_max_position_embeddings", lengths["max_position_embeddings"])
+        one_turn = 2 * math.pi / length
+        fading = rope["low_freq_factor"] * one_turn, rope["high_freq_factor"] * one_turn
+        scaling = RopeScaling(rope["factor"], fading)
+    return settings | rope | {"rope_type": kind, "rope_scaling": scaling}
 
 
 def shapes(config: Config) -> Params:
@@ -84,9 +110,17 @@ def _norm(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + config.rms_norm_eps) * gain
 
 
-def _rotated(x: jax.Array, config: Config) -> jax.Array:
+def _rates(config: Config) -> jax.Array:
     rates = config.rope_theta ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
-    angles = jnp.arange(x.shape[1])[:, None, None] * rates
+    if config.rope_scaling is None:
+        return rates
+    factor, fading = config.rope_scaling
+    spared = jnp.interp(rates, jnp.array(fading), jnp.array([0.0, 1.0])) if fading else 0
+    return spared * rates + (1 - spared) * rates / factor
+
+
+def _rotated(x: jax.Array, config: Config) -> jax.Array:
+    angles = jnp.arange(x.shape[1])[:, None, None] * _rates(config)
     (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 

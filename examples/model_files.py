@@ -4,10 +4,9 @@ import dataclasses
 import hashlib
 import json
 import shutil
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpt2
 import huggingface_hub
@@ -28,9 +27,21 @@ _CARRIED_OVER = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*",
     "generation_config.json",
 ]
 _SHARD_BYTES = 10**9
+
+
+class Tensor(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray[Any, Any]:
+        # Opened for each tensor, since all that is read stays mapped until it is closed.
+        with safetensors.safe_open(self.file, "numpy") as opened:
+            return opened.get_tensor(self.key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,19 +50,13 @@ class Model:
     family: Any  # The module that computes it.
     config: Any
     tokenizer: Tokenizer
-    tensors: dict[str, tuple[Path, str]]  # The file of each, and its name there.
+    tensors: dict[str, Tensor]
 
     def weights(self, dtype: Any = None) -> Any:
         """By default, in the dtype of the files."""
 
-        def read(name: str) -> Any:
-            file, key = self.tensors[name]
-            # Opened for each tensor, since all that is read stays mapped until it is closed.
-            with safetensors.safe_open(file, "numpy") as opened:
-                return opened.get_tensor(key)
-
         def leaf(path: Any, shape: tuple[int, ...]) -> jax.Array:
-            parts = [*map(read, self.names(path))]
+            parts = [self.tensors[name].read() for name in self.names(path)]
             return jnp.asarray(np.stack(parts, dtype=dtype).reshape(shape)).block_until_ready()
 
         return jax.tree.map_with_path(leaf, self.family.shapes(self.config), is_leaf=_is_shape)
@@ -68,7 +73,7 @@ class Model:
     def digest(self) -> str:
         files = {self.folder / "config.json", self.folder / "tokenizer.json"}
         whole = hashlib.sha256()
-        for file in sorted(files | {file for file, _ in self.tensors.values()}):
+        for file in sorted(files | {tensor.file for tensor in self.tensors.values()}):
             with file.open("rb") as opened:
                 whole.update(hashlib.file_digest(opened, "sha256").digest())
         return whole.hexdigest()
@@ -78,9 +83,12 @@ class Model:
         target.mkdir()
         for file in (file for pattern in _CARRIED_OVER for file in self.folder.glob(pattern)):
             if file.is_file():
-                shutil.copyfile(file, target / file.name)
+                copy = target / file.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
         settings = json.loads((self.folder / "config.json").read_text("utf-8"))
         settings |= {"dtype": "float32", "torch_dtype": "float32"}
+        settings["tie_word_embeddings"] = self.config.tie_word_embeddings
         (target / "config.json").write_text(json.dumps(settings, indent=2), "utf-8")
 
         files: dict[str, str] = {}
@@ -98,66 +106,79 @@ class Model:
             ):
                 if sum(held.nbytes for held in shard.values()) > _SHARD_BYTES:
                     write(f"model-{len(set(files.values())) + 1:05}.safetensors")
-                shard[name] = part
+                shard[name] = np.ascontiguousarray(part)  # safetensors ignores strides.
         if not files:
             return write(_WEIGHTS)
         write(f"model-{len(set(files.values())) + 1:05}.safetensors")
         (target / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}), "utf-8")
 
 
-def open_model(name: str) -> Model:
-    """Checks everything but the weights' values. A problem exits with one line."""
+def open_model(name: str, *, trust_tying: bool = False) -> Model:
+    """Checks everything but the weights' values. A problem exits with one line.
+
+    A stored head that differs from the table is kept, as in transformers, even if `config.json`
+    ties the two. `trust_tying` is for resuming a run that has dropped it.
+    """
     try:
-        folder = Path(name)
-        if not folder.is_dir():
-            wanted = ["config.json", "model*.safetensors", _INDEX, *_CARRIED_OVER]
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-        family, config = _read_config(folder)
+        family, config = _read_config(_fetched(name, ["config.json"]))
+        folder = _fetched(name, ["config.json", "model*.safetensors", _INDEX, *_CARRIED_OVER])
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        stored = _stored_tensors(folder)
+        if config.tie_word_embeddings and family.HEAD in stored:
+            table, head = stored.setdefault(family.TABLE, stored[family.HEAD]), stored[family.HEAD]
+            if not (trust_tying or np.array_equal(table.read(), head.read(), equal_nan=True)):
+                config = config._replace(tie_word_embeddings=False)
         model = Model(folder, family, config, tokenizer, {})
-        model.tensors.update(_find_tensors(model))
+        model.tensors.update(_needed_tensors(model, stored))
     except Exception as error:  # Each of these libraries has errors of its own.
-        reason = " ".join(str(error).split())
-        sys.exit(
-            f"Cannot load {name} as a GPT-2 or Llama model: {type(error).__name__}: {reason:.200}"
-        )
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise SystemExit(f"Cannot load {name} as a GPT-2 or Llama model: {reason:.220}") from error
     return model
+
+
+def _fetched(name: str, patterns: list[str]) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
 def _read_config(folder: Path) -> tuple[Any, Any]:
     settings = json.loads((folder / "config.json").read_text("utf-8"))
-    settings |= settings.get("rope_parameters") or {}
     if (kind := settings.get("model_type", "gpt2")) not in _FAMILIES:
         raise ValueError(f"its model_type is {kind!r}")
     family = _FAMILIES[kind]
-    for key, value in family.ARCHITECTURE.items():
-        if settings.get(key, value) != value:
-            raise ValueError(f"its {key} must be {value!r}, and is {settings[key]!r}")
-    return family, family.Config(
-        **{key: settings[key] for key in family.Config._fields if key in settings}
-    )
+    settings = family.normalised(settings)
+    for key, values in family.ARCHITECTURE.items():
+        if settings.get(key, values[0]) not in values:
+            allowed = " or ".join(map(repr, values))
+            raise ValueError(f"its {key} must be {allowed}, and is {settings[key]!r}")
+    fields = {key: settings[key] for key in family.Config._fields if key in settings}
+    return family, family.Config(**fields)
 
 
-def _find_tensors(model: Model) -> dict[str, tuple[Path, str]]:
+def _stored_tensors(folder: Path) -> dict[str, Tensor]:
     files = {_WEIGHTS}
-    if not (model.folder / _WEIGHTS).exists() and (model.folder / _INDEX).exists():
-        files = set(json.loads((model.folder / _INDEX).read_text("utf-8"))["weight_map"].values())
+    if not (folder / _WEIGHTS).exists() and (folder / _INDEX).exists():
+        files = set(json.loads((folder / _INDEX).read_text("utf-8"))["weight_map"].values())
     stored = {}
     for file in files:
-        with safetensors.safe_open(model.folder / file, "numpy") as opened:
+        with safetensors.safe_open(folder / file, "numpy") as opened:
             for key in opened.keys():  # noqa: SIM118
-                found = model.folder / file, key, tuple(opened.get_slice(key).get_shape())
-                stored[key] = stored[f"transformer.{key}"] = (
-                    found  # Older GPT-2 files have no prefix.
-                )
+                stored[key] = Tensor(folder / file, key, tuple(opened.get_slice(key).get_shape()))
+                stored[f"transformer.{key}"] = stored[key]  # Older GPT-2 files have no prefix.
+    return stored
+
+
+def _needed_tensors(model: Model, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for path, shape in jax.tree.leaves_with_path(model.family.shapes(model.config), _is_shape):
         wanted = shape[1:] if len(path) > 1 else shape
         for name in model.names(path):
-            file, key, found = stored[name]
-            if found != wanted:
-                raise ValueError(f"{key} has shape {found}, and config.json says {wanted}")
-            tensors[name] = file, key
+            if name not in stored:
+                raise ValueError(f"its files have no {name}")
+            tensors[name] = stored[name]
+            if (found := stored[name].shape) != wanted:
+                raise ValueError(f"{name} has shape {found}, and config.json says {wanted}")
     return tensors
 
 

@@ -185,6 +185,20 @@ def test_a_llama_follows_float32_optax_whatever_the_dtype_of_its_files(dtype, fo
     assert_close(found, expected, rtol=5e-3)
 
 
+def test_a_run_of_the_third_release_resumes_without_the_head_that_it_dropped(
+    folder, run, monkeypatch
+):
+    released = ROOT / "tests/released/3/finetune"
+    shutil.copytree(released, folder / "old")
+    monkeypatch.chdir(folder / "old")
+    run(model="tiny", steps=20, out=folder / "old/out")
+    found, expected = (
+        [json.loads(line)["loss"] for line in log.read_text().splitlines()[-10:]]
+        for log in (folder / "old/out/log.jsonl", released / "uninterrupted.jsonl")
+    )
+    assert_close(found, expected, rtol=1e-3)
+
+
 def test_a_run_of_the_second_release_resumes_on_the_same_batches(folder, run, monkeypatch):
     released, text = ROOT / "tests/released/2/finetune", folder / "text.txt"
     shutil.copytree(released / "out", folder / "out")
@@ -235,8 +249,9 @@ def test_a_folder_with_other_files_is_left_alone(folder, run):
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling must be None"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type must be 'default'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type .* is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type .* is 'yarn'"),
+        ({"rope_parameters": {"type": "yarn"}}, "rope_type .* is 'yarn'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"intermediate_size": 32}, r"down_proj.weight has shape \(32, 64\)"),
