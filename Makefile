@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILERS_JAX ?= jax==0.12.1
 
-.PHONY: demo finetune test test-slow test-oldest test-newest test-trainers test-tunix test-levanter \
+.PHONY: demo finetune test test-slow test-oldest test-newest test-wheel test-trainers test-tunix test-levanter \
 	lint docs notebooks check-notebooks lab bench figures compilers device
 .PRECIOUS: $(VENV)/.has-%
 
@@ -36,11 +36,17 @@ test-slow:
 SUBSET := --sample
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest ARGS="$(SUBSET)" \
+	$(MAKE) test test-wheel VENV=.venv-oldest ARGS="$(SUBSET)" \
 		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest ARGS="$(SUBSET)" PINS=
+	$(MAKE) test test-wheel VENV=.venv-newest ARGS="$(SUBSET)" PINS=
+
+# Each transformation from a built wheel, in a process that imports nothing else.
+test-wheel: $(VENV)/.has-test
+	rm -rf $(VENV)/wheel
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/wheel .
+	PYTHONPATH=$(VENV)/wheel $(BIN)/python -P tests/fresh_process.py
 
 # They need Python 3.12 or newer, and releases of JAX and Optax that differ.
 test-trainers: test-tunix test-levanter
