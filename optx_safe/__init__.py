@@ -34,6 +34,7 @@ from optx_safe._transforms.accumulation.accumulate import accumulate
 from optx_safe._transforms.accumulation.accumulator import Accumulator, accumulator
 from optx_safe._transforms.gradients.layerwise_step import layerwise_step
 from optx_safe._transforms.gradients.microbatched_grad import microbatched_grad
+from optx_safe._transforms.gradients.train_step import TrainStep, train_step
 from optx_safe._transforms.guard import guard
 from optx_safe._transforms.mixed_precision import mixed_precision
 from optx_safe._transforms.optimizers.adadelta import adadelta, scale_by_adadelta
@@ -68,6 +69,7 @@ __all__ = [
     "SkipNonfiniteState",
     "SkipSpikesState",
     "StructureError",
+    "TrainStep",
     "Transformation",
     "accumulate",
     "accumulator",
@@ -94,6 +96,7 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "skip_spikes",
+    "train_step",
 ]
 
 _moved.keep_old_paths()

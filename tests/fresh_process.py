@@ -62,6 +62,9 @@ USES = {
         ox.row_sparse(SGD), lambda g: ox.Rows(g[:1, 0].astype(int) - 1, g[:1])
     ),
     "microbatched_grad": in_parts,
+    "train_step": lambda: whole_step(
+        lambda tx: ox.train_step(tx, lambda p, x: p["layers"].sum()), 2
+    ),
     "layerwise_step": lambda: whole_step(by_layer, 2),
 }
 

@@ -133,11 +133,42 @@ def test_a_group_that_only_decays_still_does():
     assert_close(run(build(tx), PARAMS, tx.init(PARAMS), 1)[0], optax.tree.scale(0.5, PARAMS))
 
 
-def test_a_statistic_of_a_leaf_is_taken_for_each_layer():
-    tx = optax.lars(0.1, trust_coefficient=1.0)
-    found = run(build(tx), PARAMS, tx.init(PARAMS), 1)[0]["layers"]["w"]
-    old = PARAMS["layers"]["w"]
-    assert_close(*(np.linalg.norm(x, axis=(1, 2)) for x in (found - old, 0.1 * old)), rtol=1e-4)
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda u: u.at[:1].set(0), [1, 0.75, 0.75]),
+        (lambda u: u * 0.5 ** jnp.arange(len(u))[::-1], [0.9375, 0.875, 0.75]),
+        (lambda u: u * np.array([0.25, 0.5, 1], "float32"), [0.9375, 0.875, 0.75]),
+    ],
+)
+def test_the_optimizer_sees_the_whole_stack(change, expected):
+    tx = optax.chain(optax.sgd(0.25), optax.stateless_with_tree_map(lambda u, _: change(u)))
+    step = ox.layerwise_step(tx, lambda p, x: x, lambda w, h, x: h + w, lambda p, h, x: h)
+    params = {"layers": jnp.ones(3)}
+    assert run(step, params, tx.init(params), 1, 0.0)[0]["layers"].tolist() == expected
+
+
+def test_following_the_advice_on_nnx_dropout_gives_each_layer_its_own_mask(nnx):
+    def block(key):
+        rngs = nnx.Rngs(params=key, dropout=key)
+        return nnx.Sequential(nnx.Linear(1, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def stale(layer, carry, x, key):
+        return carry[0] + layer(x).sum(), carry[1] + 1
+
+    def reseeded(layer, carry, x, key):
+        nnx.reseed(layer, dropout=jax.random.fold_in(key, carry[1]))
+        return stale(layer, carry, x, key)
+
+    def biases(layer):
+        step = ox.layerwise_step(tx, lambda *_: (0.0, 0), layer, lambda p, carry, *_: carry[0])
+        found = step(params, tx.init(params), jnp.ones((1, 1)), jax.random.key(1))[0]
+        return found["layers"].layers[0].bias[...]
+
+    tx, params = ox.sgd(1.0), {"layers": nnx.vmap(block)(jax.random.split(jax.random.key(0), 3))}
+    with pytest.raises(ValueError, match=r"(?s)same random numbers.*fold_in\(key, layer_number"):
+        biases(stale)
+    assert len(np.unique(biases(reseeded), axis=0)) == 3
 
 
 @pytest.mark.costly
@@ -205,47 +236,16 @@ def poisoned(weights, carry, batch):
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize(
-    ("settings", "skipped"),
-    [
-        ({"after": lambda *xs: model.after(*xs) * jnp.inf}, True),
-        ({"layer": poisoned, "max_norm": 1.0}, True),
-        ({"layer": poisoned}, False),
-    ],
-)
-def test_a_step_that_is_not_finite(settings, skipped):
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_a_layer_whose_gradient_is_not_finite_ends_the_step(max_norm):
     tx, half = stack(), model.init("bfloat16")
-    params, state, info = run(build(tx, **settings), half, tx.init(half), 1)
-    assert info["skipped"] == skipped and not np.isfinite(info["norm"])
-    if skipped:
+    params, state, info = run(build(tx, poisoned, max_norm=max_norm), half, tx.init(half), 1)
+    assert info["skipped"] and not np.isfinite(info["norm"])
+    moved = (params["layers"]["w"] != half["layers"]["w"]).any((1, 2))
+    assert moved.tolist() == [False, False, max_norm is None]
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(ox.plain_state(state)))
+    if max_norm:
         assert_same_bits((params, state), (half, tx.init(half)))
-    else:
-        assert np.isnan(np.float32(params["layers"]["b"])).any()
-
-
-CLIP = optax.clip_by_global_norm(1.0)
-
-
-@pytest.mark.parametrize(
-    ("tx", "text"),
-    [
-        (optax.chain(CLIP, ADAMW), "joins leaves.*max_norm="),
-        (ox.mixed_precision(ox.quantize_state(optax.chain(ADAMW, CLIP))), "max_norm="),
-        (optax.masked(CLIP, {"table": False, "layers": {"w": True, "b": False}}), "max_norm="),
-        (optax.chain(optax.snapshot("norm", optax.tree.norm), ADAMW), "joins leaves"),
-        (optax.contrib.prodigy(), "joins leaves"),
-        (ox.skip_nonfinite(ADAMW), "joins leaves"),
-        (ox.skip_spikes(ADAMW), "joins leaves"),
-        (optax.apply_if_finite(ADAMW, 1), "joins leaves"),
-        (ox.accumulate(ADAMW, 2), "several steps.*count="),
-        (optax.MultiSteps(ADAMW, 2), "several steps"),
-        (optax.chain(optax.apply_every(2), ADAMW), "several steps"),
-        (optax.novograd(0.1), r"not element-wise.*layers/b +state \(\)"),
-    ],
-)
-def test_an_optimizer_that_joins_is_refused(tx, text):
-    with pytest.raises(ValueError, match=f"(?s){text}"):
-        jax.eval_shape(build(tx), PARAMS, tx.init(PARAMS), BATCH)
 
 
 def returning(**changes):

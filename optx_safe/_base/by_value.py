@@ -158,10 +158,10 @@ def _frozen(name: str, value: Any) -> Hashable:
     if name.endswith("dtype"):
         value = jax.tree.map(lambda dtype: jnp.dtype(dtype).name, value)
     leaves, treedef = jax.tree.flatten(value)
-    return treedef, tuple(map(_frozen_leaf, leaves))
+    return treedef, tuple(map(frozen_leaf, leaves))
 
 
-def _frozen_leaf(leaf: Any) -> Hashable:
+def frozen_leaf(leaf: Any) -> Hashable:
     if is_traced(leaf):
         return _Same(leaf)
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):

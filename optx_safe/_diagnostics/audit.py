@@ -13,6 +13,7 @@ from optx_safe._base.by_value import describe
 from optx_safe._base.differences import tree_rows
 from optx_safe._base.dtypes import dtype_of, is_array, is_half, is_trainable, shape_of
 from optx_safe._base.errors import MismatchError
+from optx_safe._base.sizes import bytes_of
 from optx_safe._base.trees import (
     Leaves,
     Tree,
@@ -124,17 +125,12 @@ def audit(
     return Report(
         optimizer=describe(tx),
         weights=sum(math.prod(shape_of(leaf)) for leaf in jax.tree.leaves(weights)),
-        param_bytes=_bytes(params),
-        state_bytes=_bytes(state),
+        param_bytes=bytes_of(params),
+        state_bytes=bytes_of(state),
         leaves=tuple(leaf for leaf in leaves if leaf),
         findings=tuple(findings),
         unchecked=tuple(seen.unchecked),
     )
-
-
-def _bytes(tree: Tree) -> int:
-    arrays = filter(is_array, jax.tree.leaves(tree))
-    return sum(math.prod(shape_of(leaf)) * dtype_of(leaf).itemsize for leaf in arrays)
 
 
 def _is_real(tree: Tree) -> bool:
@@ -184,7 +180,7 @@ def _describe_leaves(
             grad_dtype=None if grad is None else str(dtype_of(grad)),
             update_dtype=None if step is None else str(dtype_of(step)),
             state_dtypes=tuple(str(leaf.dtype) for leaf in own),
-            state_bytes=_bytes(own),
+            state_bytes=bytes_of(own),
         )
         if is_array(weight)
         else None

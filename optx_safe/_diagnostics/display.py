@@ -87,14 +87,6 @@ def _finding_html(finding: Finding) -> str:
     )
 
 
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
 def _table(leaves: Sequence[Leaf]) -> list[list[str]]:
     measured = {
         name: field

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from optx_safe._base.sizes import size_text
 from optx_safe._diagnostics import display
 from optx_safe._diagnostics.entries import Finding, Leaf
 
@@ -43,7 +44,7 @@ class Report:
 
     def _page(self) -> display.Page:
         totals = (
-            f"{self.weights:,} weights in {display.size_text(self.param_bytes)}; state "
-            f"{display.size_text(self.state_bytes)}, {self.state_bytes_per_weight:.2f} B/weight"
+            f"{self.weights:,} weights in {size_text(self.param_bytes)}; state "
+            f"{size_text(self.state_bytes)}, {self.state_bytes_per_weight:.2f} B/weight"
         )
         return display.Page(self.optimizer, totals, self.leaves, self.findings, self.unchecked)

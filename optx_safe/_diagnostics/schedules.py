@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import optax
 
-from optx_safe._base.dataflow import Trace
 from optx_safe._base.dtypes import INT32, dtype_of, shape_of
 from optx_safe._base.trees import Path, Tree, by_path, split_arrays
+from optx_safe._programs.graph import Trace
 from optx_safe._stages import walk
 from optx_safe._stages.buffers import buffers
 
@@ -25,7 +25,7 @@ def too_fast(
     def update(grads: Tree, state: Tree, params: Tree, arrays: Tree) -> Tree:
         return tx.update(grads, state, params, **rebuild(arrays))[0]
 
-    graph = Trace(update, grads, state, params, arrays).graph()
+    graph = Trace.of(update, grads, state, params, arrays).graph
     old = jax.tree.leaves(graph.arguments[1])
     reached = graph.reached([old[j] for j in counts])
     windowed = {path for buffer in buffers(state) for path in by_path(buffer.sums)}

@@ -5,15 +5,17 @@ any gradient, and nothing is run.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from optx_safe._base.dataflow import Graph, Op, Trace, Value
 from optx_safe._base.trees import Tree, flatten, key_paths, split_arrays
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
+from optx_safe._programs.graph import Graph, Node, Trace
+from optx_safe._programs.program import Var
 from optx_safe._stages import ownership
 
 # To learn whether rows are joined, give a leaf this many. It is a prime that no model's sizes
@@ -33,10 +35,11 @@ class Joins(NamedTuple):
     steps: frozenset[int]  # Their gradients are gathered over several calls.
     ignored: frozenset[int]  # Their gradients affect nothing, as in a group that only decays.
     still: frozenset[int]  # They have no state and zero updates, as under `optax.set_to_zero`.
+    owners: Sequence[int | None]  # For each leaf of the state, its parameter, if it has one.
 
 
-def find(inner: Inner, step: Step, state: Tree) -> Joins:
-    """For this very call, whose arrays may be abstract."""
+def traced(inner: Inner, step: Step, state: Tree) -> Trace:
+    """This very call, whose arrays may be abstract. Its arguments: gradients, state, weights."""
     arrays, rebuild = split_arrays(dict(step.keywords))
 
     def update(grads: Tree, state: Tree, params: Tree, arrays: Tree) -> Tree:
@@ -47,8 +50,11 @@ def find(inner: Inner, step: Step, state: Tree) -> Joins:
             dataclasses.replace(step, leaves=leaves, keywords=rebuild(arrays)), state
         )
 
-    grads, weights = step.tree(step.grads), [leaf.param for leaf in step.leaves]
-    graph = Trace(update, step.grads, state, weights, arrays).graph()
+    return Trace.of(update, step.grads, state, [leaf.param for leaf in step.leaves], arrays)
+
+
+def find(trace: Trace, step: Step, state: Tree) -> Joins:
+    graph, grads = trace.graph, step.tree(step.grads)
     owners = ownership.owners(grads, state)
     old_state, new_state = jax.tree.leaves(graph.arguments[1]), jax.tree.leaves(graph.result[1])
     inputs = [
@@ -60,6 +66,14 @@ def find(inner: Inner, step: Step, state: Tree) -> Joins:
     updates = _numbered(graph.result[0])
 
     sources, leaves = graph.labels(inputs), set()
+    # State of another form than the parameters belongs to the one leaf that it is computed from.
+    known = len(inputs)
+    for j, (old, new) in enumerate(zip(old_state, new_state, strict=True)):
+        if owners[j] is None and len(sources.get(new, ())) == 1:
+            (owners[j],) = sources[new]
+            inputs.append((old, owners[j]))
+    if len(inputs) > known:
+        sources = graph.labels(inputs)
     for value, owner in [*updates, *zip(new_state, owners, strict=True)]:
         leaves |= sources.get(value, frozenset()) - {owner}
     for op in _tree_sums(graph):
@@ -80,15 +94,16 @@ def find(inner: Inner, step: Step, state: Tree) -> Joins:
     zeros = {op.outputs[0] for op in graph.ops if _is_zeros(op)}
     constant = {i for value, i in updates if value in zeros} - set(owners)
     return Joins(
-        rows=_joined_rows(graph, dict(inputs), updates),
+        rows=_joined_rows(graph, dict(inputs[:known]), updates),
         leaves=frozenset(leaves),
         steps=frozenset(steps),
         ignored=ignored,
         still=ignored & constant,
+        owners=owners,
     )
 
 
-def gathered_over_steps(graph: Graph, state: list[Value]) -> set[Value]:
+def gathered_over_steps(graph: Graph, state: list[Var]) -> set[Var]:
     """The arrays of `state` that a test on a counter's remainder clears, as `apply_every` does."""
     remainders = [op.outputs for op in graph.ops if op.name == "rem"]
     periodic = graph.reached(remainders, _on_scalars)
@@ -103,17 +118,17 @@ def gathered_over_steps(graph: Graph, state: list[Value]) -> set[Value]:
     return gated & set(state) - gates
 
 
-def cleared_by_a_count(graph: Graph, old: list[Value], new: list[Value]) -> set[Value]:
+def cleared_by_a_count(graph: Graph, old: list[Var], new: list[Var]) -> set[Var]:
     """The arrays of the `old` state that are set to zero whenever some count starts again."""
     made_by = {output: op for op in graph.ops for output in op.outputs}
 
-    def is_zero(value: Value) -> bool:
+    def is_zero(value: Var) -> bool:
         op = made_by.get(value)
         if op and op.name in ("broadcast_in_dim", "convert_element_type"):
             return is_zero(op.inputs[0])
         return np.array_equal(value.literal, 0)
 
-    def restarts(value: Value) -> list[Value]:
+    def restarts(value: Var) -> list[Var]:
         """The tests on which `value` is zero."""
         op = made_by.get(value)
         if op and op.name == "convert_element_type":
@@ -123,10 +138,10 @@ def cleared_by_a_count(graph: Graph, old: list[Value], new: list[Value]) -> set[
         tests = [op.inputs[0]] if any(map(is_zero, op.inputs[1:])) else []
         return tests + [test for option in op.inputs[1:] for test in restarts(option)]
 
-    def spreads_a_scalar(op: Op) -> bool:
+    def spreads_a_scalar(op: Node) -> bool:
         return _on_scalars(op) and op.name != "select_n"
 
-    gates: set[Value] = set()
+    gates: set[Var] = set()
     for before, after in zip(old, new, strict=False):
         if before.size == 1 and (tests := restarts(after)):
             from_count = graph.reached(before, spreads_a_scalar)
@@ -143,30 +158,30 @@ def cleared_by_a_count(graph: Graph, old: list[Value], new: list[Value]) -> set[
     return cleared & set(old) - gates
 
 
-def _is_zeros(op: Op) -> bool:
+def _is_zeros(op: Node) -> bool:
     return op.name == "broadcast_in_dim" and np.array_equal(op.inputs[0].literal, 0)
 
 
-def _on_scalars(op: Op) -> bool:
+def _on_scalars(op: Node) -> bool:
     return all(value.size == 1 for value in op.inputs)
 
 
-def _numbered(tree: Tree) -> list[tuple[Value, int]]:
+def _numbered(tree: Tree) -> list[tuple[Var, int]]:
     return [(value, i) for i, value in enumerate(flatten(tree)[0]) if value is not None]
 
 
-def _tree_sums(graph: Graph) -> list[Op]:
+def _tree_sums(graph: Graph) -> list[Node]:
     """A sum over a tree starts from zero, which gives it away even if the tree has one leaf."""
     sums = {op.outputs[0] for op in graph.ops if op.name == "reduce_sum"}
 
-    def starts_one(op: Op) -> bool:
+    def starts_one(op: Node) -> bool:
         from_zero = any(np.all(value.literal == 0) for value in op.inputs)
         return op.name == "add" and from_zero and not sums.isdisjoint(op.inputs)
 
     return [*filter(starts_one, graph.ops)]
 
 
-def _mixes_rows(op: Op, array: Value) -> bool:
+def _mixes_rows(op: Node, array: Var) -> bool:
     """Whether one result of `op` is computed from several rows of its input `array`."""
     size = op.outputs[0].size
     if op.name.startswith(_ALONG_AN_AXIS):
@@ -179,11 +194,11 @@ def _mixes_rows(op: Op, array: Value) -> bool:
 
 
 def _joined_rows(
-    graph: Graph, inputs: dict[Value, int], updates: list[tuple[Value, int]]
+    graph: Graph, inputs: dict[Var, int], updates: list[tuple[Var, int]]
 ) -> frozenset[int]:
     """The leaves whose update depends on a statistic of that leaf alone, or of weights alone."""
     home = dict(inputs)  # The leaf with whose weights a value lines up.
-    statistics: dict[Value, frozenset[int]] = {}
+    statistics: dict[Var, frozenset[int]] = {}
     from_grads = graph.reached(graph.arguments[0])
     tree_sums = {op.outputs[0] for op in _tree_sums(graph)}
     for op in graph.ops:

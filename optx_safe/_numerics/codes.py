@@ -69,6 +69,11 @@ def widest_step(stored: Codes) -> float:
     return 2.0 ** -_MANTISSA[dtype_and_bits(stored)[1]][0]
 
 
+def is_finite(code: jax.Array, header: jax.Array) -> jax.Array:
+    largest = _largest(header.astype(INT32) & 1, 8 * code.dtype.itemsize)
+    return code.astype(INT32) & largest < largest - 1
+
+
 def _header_shape(shape: Shape) -> Shape:
     """A row is the last axis, and those before it for as long as it is short."""
     kept = max(len(shape) - 1, 0)

@@ -43,7 +43,7 @@ def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
 
 def idle_update(like: Any) -> jax.Array:
     """Minus zero, the one number whose addition leaves every weight bit for bit as it was."""
-    zero = complex(-0.0, -0.0) if like.dtype.kind == "c" else -0.0
+    zero = complex(-0.0, -0.0) if getattr(like.dtype, "kind", None) == "c" else -0.0
     return full_of_type(like, zero)
 
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx_safe._base.dataflow import unseen
 from optx_safe._base.dtypes import is_traced
 from optx_safe._numerics.devices import on_one_device
+from optx_safe._programs.program import always_false
 
 _WORTH_WAITING = 2**16  # Weights in a leaf.
 
@@ -48,8 +48,7 @@ def _takes_turns(leaf: jax.Array) -> bool:
     return large and is_traced(leaf) and on_one_device(leaf)
 
 
-@unseen
-@jax.jit
+@always_false
 def _after(result: jax.Array) -> jax.Array:
     # To read one element, XLA would compute it a second time from the inputs. It cannot do that
     # for a loop, even one that never runs.

@@ -42,13 +42,6 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def for_layer(seed: Any, layer: jax.Array) -> jax.Array:
-    """Another key or raw seed for each layer, since positions start again in each slice."""
-    if is_key(dtype_of(seed)):
-        return jax.random.fold_in(seed, layer)
-    return seed ^ _mix(layer.astype(jnp.uint32) + _GOLDEN_RATIO)
-
-
 def _positions(shape: Shape) -> jax.Array:
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):

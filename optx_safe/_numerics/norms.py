@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx_safe._base.dataflow import unseen
 from optx_safe._base.dtypes import FLOAT32, widened
 from optx_safe._base.trees import Tree
 from optx_safe._numerics import devices
+from optx_safe._programs.graph import unseen
 
 # Exact scales. With the second, the square of the largest float32 can be summed 2**60 times.
 _SCALES = (1.0, 2.0**-96)
@@ -15,7 +15,6 @@ _LARGEST = float(jnp.finfo(FLOAT32).max)
 
 
 @unseen
-@jax.jit
 def _squares(array: jax.Array) -> jax.Array:
     array = devices.reduced(jnp.asarray(array))
     size = jnp.abs(array.astype(widened(array.dtype)))

@@ -31,6 +31,18 @@ def labels(
     return found
 
 
+def sources(ops: Sequence[Op], results: Iterable[Var], gradients: bool = False) -> set[Var]:
+    """The `results`, and all that they are computed from, or to which their `gradients` flow."""
+    found = set(results)
+    for op in reversed(ops):
+        for output, positions in zip(op.outputs, dependencies(op, gradients), strict=True):
+            if output in found:
+                found.update(op.inputs[i] for i in positions)
+        if any(var.is_ref and var in found for var in op.inputs):
+            found.update(op.inputs)
+    return found
+
+
 def gathered(found: Mapping[Var, frozenset[Label]], variables: Iterable[Var]) -> frozenset[Label]:
     return frozenset().union(*(found[var] for var in variables if var in found))
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from optx_safe._programs.program import Op, Program, Var
 
 
-def inlined(program: Program, opens: Callable[[Op], bool]) -> Program:
+def inlined(program: Program, opens: Callable[[Op], bool], inputs: Sequence[Var] = ()) -> Program:
     """Opens each call that `opens` accepts, at any depth.
 
     `opens` is shown every operation once, in order, with the variables of the new program.
+    `inputs` may give that program variables that another one already has.
     """
     ops: list[Op] = []
 
@@ -27,5 +28,5 @@ def inlined(program: Program, opens: Callable[[Op], bool]) -> Program:
             renamed.update(zip(old.outputs, results, strict=True))
         return [renamed.get(var, var) for var in body.outputs]
 
-    outputs = add(program, program.inputs)
-    return Program(program.inputs, ops, outputs)
+    inputs = inputs or program.inputs
+    return Program(inputs, ops, add(program, inputs))

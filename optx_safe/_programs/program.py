@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.ref import AbstractRef
@@ -16,6 +18,7 @@ from optx_safe._base.trees import Shape, Tree
 # Operations that run their one body once, on their own inputs.
 CALLS = ("jit", "closed_call", "remat2")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_ALWAYS_FALSE = "optx_safe_always_false"
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,6 +26,15 @@ class Var:
     aval: Any  # JAX's type for it.
     value: Any = None  # Of a literal, or of an array that the function closed over.
     is_literal: bool = False
+    _serial: int = dataclasses.field(default_factory=itertools.count().__next__, init=False)
+
+    def __lt__(self, other: "Var") -> bool:
+        """JAX sorts the keys of a dict."""
+        return self._serial < other._serial
+
+    @property
+    def literal(self) -> Any:
+        return self.value if self.is_literal else None
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +76,8 @@ class Op:
     @property
     def has_effects(self) -> bool:
         """Whether it does more than compute its outputs, as a print does."""
-        own = not self.outputs or self.touches_a_ref or self.name == "io_callback"
+        only_acts = not self.outputs and bool(self.equation and self.equation.effects)
+        own = only_acts or self.touches_a_ref or self.name == "io_callback"
         return own or any(body.has_effects for body in self.bodies)
 
     @property
@@ -91,6 +104,16 @@ class Program:
         return any(op.has_effects for op in self.ops)
 
     @functools.cached_property
+    def makers(self) -> dict[Var, int]:
+        """For each variable that is computed, the position of its operation."""
+        return {var: i for i, op in enumerate(self.ops) for var in op.outputs}
+
+    @functools.cached_property
+    def positions(self) -> dict[Var, int]:
+        """Of the inputs."""
+        return {var: i for i, var in enumerate(self.inputs)}
+
+    @functools.cached_property
     def constants(self) -> list[Var]:
         """The arrays that it closed over."""
         read = (*free_variables(self.ops), *self.outputs)
@@ -112,6 +135,12 @@ def free_variables(ops: Sequence[Op]) -> list[Var]:
     made = {var for op in ops for var in op.outputs}
     used = dict.fromkeys(var for op in ops for var in op.inputs)
     return [var for var in used if var not in made and not var.is_literal]
+
+
+def always_false(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Jits a flag that only makes the compiler wait. A program reads it as the constant it is."""
+    function.__name__ = _ALWAYS_FALSE
+    return jax.jit(function)
 
 
 def trace(function: Callable[..., Tree], *arguments: Tree) -> tuple[Program, Tree]:
@@ -163,7 +192,10 @@ def _from_jaxpr(closed: Any, converted: dict[int, Program]) -> Program:
         inputs, outputs = [*map(var, equation.invars)], [*map(var, equation.outvars)]
         apply = functools.partial(bind, equation)
         name = equation.primitive.name
-        ops.append(Op(name, inputs, outputs, apply, equation.params, bodies, equation))
+        if equation.params.get("name") == _ALWAYS_FALSE:
+            ops.append(Op("false", [], outputs, lambda: [np.False_]))
+        else:
+            ops.append(Op(name, inputs, outputs, apply, equation.params, bodies, equation))
     program = Program([*map(var, jaxpr.invars)], ops, [*map(var, jaxpr.outvars)])
     converted[id(closed)] = program
     return program

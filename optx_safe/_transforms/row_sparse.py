@@ -131,7 +131,8 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
         return dataclasses.replace(leaf, shape=shape, grad=grad, given=grad, param=param)
 
     step = small.with_leaves(map(marked_leaf, range(len(touched)), small.leaves))
-    found = joins.find(inner, step, ownership.map_owned(marked, small.tree(small.grads), state))
+    state = ownership.map_owned(marked, small.tree(small.grads), state)
+    found = joins.find(joins.traced(inner, step, state), step, state)
     paths = path_names(small.tree(small.grads))
 
     def tables_among(indices: frozenset[int]) -> list[tuple[str, str]]:

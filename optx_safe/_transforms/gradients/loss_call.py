@@ -96,9 +96,5 @@ def _not_returned(program: Program, aux: Tree, paths: list[Path], values: list[V
     """The paths of those `values` from which nothing in `aux` is computed."""
     if not values:
         return []
-    returned = set(jax.tree.leaves(aux))
-    for op in reversed(program.ops):
-        for output, positions in zip(op.outputs, flow.dependencies(op), strict=True):
-            if output in returned:
-                returned.update(op.inputs[i] for i in positions)
+    returned = flow.sources(program.ops, jax.tree.leaves(aux))
     return [path for path, value in zip(paths, values, strict=True) if value not in returned]

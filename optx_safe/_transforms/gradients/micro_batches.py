@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from optx_safe._base import hyperparams as hyper
-from optx_safe._base.dataflow import Trace
 from optx_safe._base.dtypes import (
     dtype_of,
     is_array,
@@ -19,8 +18,10 @@ from optx_safe._base.dtypes import (
     widened,
 )
 from optx_safe._base.errors import ShapeError, message
-from optx_safe._base.trees import Path, Tree, path_name, split_arrays
+from optx_safe._base.trees import Path, Tree, path_name
 from optx_safe._contract import checks
+from optx_safe._numerics import devices
+from optx_safe._numerics.devices import Axes
 from optx_safe._transforms.gradients import partial_grads
 
 Weight = Callable[[Any], jax.typing.ArrayLike]
@@ -36,8 +37,8 @@ def check_arguments(who: str, count: Any, weight: Any, **functions: Any) -> None
             raise TypeError(f"{who}: `{name}` must be a function, got {function!r:.80}.")
 
 
-def shares(who: str, weight: Weight | None, part: Part, count: int) -> jax.Array:
-    """Each micro-batch's share of the whole batch's weight."""
+def shares(who: str, weight: Weight | None, part: Part, count: int, axes: Axes = ()) -> jax.Array:
+    """Each micro-batch's share of the whole batch's weight, over the replicas along `axes`."""
 
     def checked(i: jax.Array) -> jax.Array:
         value = 1.0 if weight is None else weight(part(i))
@@ -45,7 +46,8 @@ def shares(who: str, weight: Weight | None, part: Part, count: int) -> jax.Array
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(float))
 
     weights = lax.map(checked, jnp.arange(count))
-    return weights / jnp.where(weights.sum() == 0, 1, weights.sum())
+    total = lax.psum(devices.varying(weights.sum(), axes), axes) if axes else weights.sum()
+    return weights / jnp.where(total == 0, 1, total)
 
 
 def weighted(share: jax.Array, value: jax.Array) -> jax.Array:
@@ -57,35 +59,6 @@ def weighted(share: jax.Array, value: jax.Array) -> jax.Array:
 def added(total: jax.Array, grad: jax.Array, share: jax.Array | None) -> jax.Array:
     """Without a share, the CPU adds half precision much faster. The sum is then divided."""
     return total + (grad.astype(total.dtype) if share is None else weighted(share, grad))
-
-
-def refuse_stale_nnx_streams(
-    who: str, loss: Callable[..., Any], batch: Tree, *others: Tree
-) -> None:
-    """NNX counts its draws by changing the model, and that change is lost in a pure function."""
-
-    def is_count(node: Any) -> bool:
-        return type(node).__name__ == "RngCount" and type(node).__module__.startswith("flax.")
-
-    def counts_in(tree: Tree) -> list[tuple[Path, Any]]:
-        return [pair for pair in jax.tree.leaves_with_path(tree, is_count) if is_count(pair[1])]
-
-    if not counts_in(others):
-        return
-    arrays, rebuild = split_arrays(others)
-    graph = Trace(lambda batch, arrays: loss(batch, *rebuild(arrays)), batch, arrays).graph()
-    fresh, rows = graph.reached(graph.arguments[0]), []
-    for path, count in counts_in(rebuild(graph.arguments[1])):
-        stale = graph.reached(count) - fresh
-        if any(op.name == "random_bits" and op.outputs[0] in stale for op in graph.ops):
-            rows.append((path_name(path[1:]), "is drawn from, but its new count would be lost"))
-    if rows:
-        headline = f"{who}: every micro-batch of every step would get the same random numbers"
-        remedy = (
-            "Put keys in the batch, as jax.random.split(key, len(x)), and start the loss with "
-            "nnx.reseed(model, dropout=keys[0]), naming each stream."
-        )
-        raise ValueError(message(headline, rows, remedy))
 
 
 def is_setting(path: Path, leaf: Any) -> bool:

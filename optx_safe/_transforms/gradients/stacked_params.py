@@ -25,10 +25,7 @@ class StackedParams:
     def __init__(self, who: str, params: Tree, layers: Callable[[Tree], Tree]) -> None:
         with_paths, self.treedef = jax.tree.flatten_with_path(params, is_leaf=is_none)
         self.names = [path_name(path) for path, _ in with_paths]
-        self.trained = {i for i, pair in enumerate(with_paths) if micro_batches.is_trained(*pair)}
-        self.leaves = [
-            as_array(x) if i in self.trained else x for i, (_, x) in enumerate(with_paths)
-        ]
+        self.leaves = [leaf for _, leaf in with_paths]
 
         inside, self._layer_def = jax.tree.flatten_with_path(
             layers(self.treedef.unflatten(map(_Index, range(len(with_paths)))))
@@ -49,9 +46,9 @@ class StackedParams:
         for i in map(int, self._inside):
             if is_array(self.leaves[i]) and not micro_batches.is_setting(*with_paths[i]):
                 self.stack[i] = as_array(self.leaves[i])
-        self.length = self._checked_length(who)
+        self._check_lengths(who)
 
-    def rest(self, replaced: Mapping[int, Any]) -> Tree:
+    def rest(self) -> Tree:
         """The parameters with `None` in the place of the stack."""
 
         def without_stack(node: Tree, depth: int) -> Tree:
@@ -63,17 +60,13 @@ class StackedParams:
             return container.unflatten(without_stack(child, depth + 1) for child in inside)
 
         indices = without_stack(self.treedef.unflatten(range(len(self.leaves))), 0)
-        return jax.tree.map(lambda i: replaced.get(i, self.leaves[i]), indices)
+        return jax.tree.map(self.leaves.__getitem__, indices)
 
-    def layer(self, slices: Mapping[int, Any]) -> Tree:
-        """One layer, from slices that have a leading axis of 1."""
-        leaves = (slices[i][0] if i in slices else self.leaves[i] for i in self._inside)
-        return self._layer_def.unflatten(leaves)
+    def layer(self, rows: Mapping[int, Any]) -> Tree:
+        """One layer, from a row of each array of the stack."""
+        return self._layer_def.unflatten(rows.get(i, self.leaves[i]) for i in self._inside)
 
-    def whole(self, replaced: Mapping[int, Any]) -> Tree:
-        return self.treedef.unflatten(replaced.get(i, x) for i, x in enumerate(self.leaves))
-
-    def _checked_length(self, who: str) -> int:
+    def _check_lengths(self, who: str) -> None:
         lengths = [shape_of(leaf)[:1] for leaf in self.stack.values()]
         usual: Any = max(lengths, key=lengths.count, default=())
         if not any(usual) or checks.refused([(n, usual) for n in lengths], always=True):
@@ -93,4 +86,3 @@ class StackedParams:
                     "Shard another axis of these arrays.",
                 )
             )
-        return usual[0]

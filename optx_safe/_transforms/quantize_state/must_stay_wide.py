@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dataflow import Graph, Op, Trace, Value
 from optx_safe._base.trees import Tree, split_arrays
 from optx_safe._inner import joins
+from optx_safe._programs.graph import Graph, Node, Trace
+from optx_safe._programs.program import Var
 
 # Each checkpoint format added rules. Those of a released one must not change.
 FORMATS = {"format_2": 2, "format_3": 3, None: 4}
@@ -37,15 +38,15 @@ _SOMETHING_IS_MISSING = (
 
 def copied_by_init(tx: Any, params: Tree) -> set[int]:
     """Like the other results here, indices among the leaves of the state."""
-    made = Trace(tx.init, params).graph(inline=False)
+    made = Trace.of(tx.init, params).shallow_graph
     return _positions(made.result, made.reached(made.arguments))
 
 
 def by_update(trace: Trace, among: set[int], copied: set[int], version: int) -> set[int]:
     """For a trace of `update` with the arguments `(params, grads, state)`."""
-    wide = copied | _weight_copies(trace.graph(inline=False))
+    wide = copied | _weight_copies(trace.shallow_graph)
     if version >= 3:
-        graph = trace.graph()
+        graph = trace.graph
         old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
         wide |= _weight_copies(graph)
         wide |= _sums_that_rebuild_weights(graph, among - wide, copies=wide)
@@ -61,7 +62,7 @@ def by_update(trace: Trace, among: set[int], copied: set[int], version: int) -> 
 
 def traced(tx: Any, params: Tree, state: Tree, keywords: Mapping[str, Any]) -> Trace:
     arrays, rebuild = split_arrays(dict(keywords))
-    return Trace(lambda p, g, s: tx.update(g, s, p, **rebuild(arrays)), params, params, state)
+    return Trace.of(lambda p, g, s: tx.update(g, s, p, **rebuild(arrays)), params, params, state)
 
 
 def traced_with_guessed_keywords(tx: Any, params: Tree, state: Tree, version: int) -> Trace | None:
@@ -72,7 +73,7 @@ def traced_with_guessed_keywords(tx: Any, params: Tree, state: Tree, version: in
             return tx.update(grads, state, params, **guess(grads))
 
         try:
-            return Trace(update, params, params, state)
+            return Trace.of(update, params, params, state)
         except _SOMETHING_IS_MISSING:
             continue
     return None
@@ -114,7 +115,7 @@ def _weight_averages(graph: Graph, among: set[int]) -> set[int]:
     if len(old) != len(new):
         return set()
 
-    def keeps_the_scale(op: Op) -> bool:
+    def keeps_the_scale(op: Node) -> bool:
         return op.name in (*_KEEP_THE_SCALE, *_COPIES)
 
     stepped, steps = graph.reached(weights, keeps_the_scale), set(jax.tree.leaves(graph.result[0]))
@@ -166,7 +167,7 @@ def _cancelling(graph: Graph, among: set[int], after_other_state: bool = False) 
     old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
     arrays = graph.labels((old[i], i) for i in among)
     estimates = graph.reached(graph.arguments[1]) | set(arrays)
-    sides: dict[Value, frozenset[int]] = {}
+    sides: dict[Var, frozenset[int]] = {}
     for op in graph.ops:
         if op.name == "sub" and op.outputs[0].size != 1 and estimates.issuperset(op.inputs):
             left, right = (arrays.get(value, frozenset()) for value in op.inputs)
@@ -190,13 +191,13 @@ def _cancelling(graph: Graph, among: set[int], after_other_state: bool = False) 
     return wide
 
 
-def _is_power(op: Op) -> bool:
+def _is_power(op: Node) -> bool:
     return op.name in _POWERS or (op.name == "mul" and op.inputs[0] is op.inputs[1])
 
 
-def _by_weight(op: Op) -> bool:
+def _by_weight(op: Node) -> bool:
     return any(value.size != 1 for value in op.outputs)
 
 
-def _positions(tree: Tree, values: set[Value]) -> set[int]:
+def _positions(tree: Tree, values: set[Var]) -> set[int]:
     return {i for i, value in enumerate(jax.tree.leaves(tree)) if value in values}
