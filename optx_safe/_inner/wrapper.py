@@ -3,26 +3,54 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from optx_safe._base.by_value import Transformation
-from optx_safe._base.dtypes import Dtype
-from optx_safe._base.trees import Leaves, Tree
+from optx_safe._base.coded import is_codes
+from optx_safe._base.dtypes import Dtype, is_traced
+from optx_safe._base.trees import Leaves, Tree, split_arrays
 from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import Step, checked_state
 from optx_safe._numerics import devices
+from optx_safe._programs.part import Part, Request
+from optx_safe._programs.program import trace
 from optx_safe._stages.order import check_new_order
+
+_LARGE = 2**24  # Weights in a model.
 
 
 def checked_init(build: Callable[[Tree], Any]) -> optax.TransformInitFn:
     """Checks the order of the stages in a new state, and puts it beside the parameters."""
 
     def init(params: Tree) -> Any:
-        state = build(params)
+        state = _leaf_by_leaf(build, params) if _is_large_and_eager(params) else build(params)
         check_new_order(state)
         return devices.place(state, params)
 
     return init
+
+
+def _is_large_and_eager(params: Tree) -> bool:
+    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
+    if any(map(is_traced, arrays)) or sum(array.size for array in arrays) < _LARGE:
+        return False
+    return devices.mesh_of(arrays).empty and not any(array.committed for array in arrays)
+
+
+def _leaf_by_leaf(build: Callable[[Tree], Any], params: Tree) -> Any:
+    """Run as it is written, `build` would hold float32 weights and state for the whole model."""
+    arrays, rebuild = split_arrays(params)
+    program, state = trace(lambda arrays: build(rebuild(arrays)), arrays)
+    given = dict(zip(map(Request, program.inputs), arrays, strict=True))
+
+    def computed(node: Any) -> Any:
+        variables, treedef = jax.tree.flatten(node)
+        values = Part(program, map(Request, variables))(given)
+        return treedef.unflatten(jax.block_until_ready([*map(jnp.asarray, values)]))
+
+    return jax.tree.map(computed, state, is_leaf=is_codes)
 
 
 def wrapper(
