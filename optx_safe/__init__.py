@@ -3,7 +3,13 @@
 from optx_safe import _moved
 from optx_safe._base.by_value import Transformation
 from optx_safe._base.coded import Codes
-from optx_safe._base.errors import DtypeError, MismatchError, ShapeError, StructureError
+from optx_safe._base.errors import (
+    DtypeError,
+    MismatchError,
+    ShapeError,
+    StructureError,
+    WideStateWarning,
+)
 from optx_safe._base.rows import Rows
 from optx_safe._contract.apply_updates import apply_updates
 from optx_safe._contract.check_state import check_state
@@ -71,6 +77,7 @@ __all__ = [
     "StructureError",
     "TrainStep",
     "Transformation",
+    "WideStateWarning",
     "accumulate",
     "accumulator",
     "adadelta",

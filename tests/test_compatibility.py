@@ -57,6 +57,10 @@ SAVED_IN = {
         "skip_spikes": ox.skip_spikes(ox.sgd(0.1, 0.9), window=2),
         "row_sparse": ox.row_sparse(ox.adadelta()),
     },
+    RELEASED / "4": {
+        "tapered": ox.quantize_state(ox.sgd(0.1, 0.9), min_size=1),
+        "marked": ox.quantize_state(ox.accumulate(ox.sgd(0.1, 0.9, dampening=0.5), 5), min_size=1),
+    },
 }
 ALL_SAVED = {name: tx for group in SAVED_IN.values() for name, tx in group.items()}
 
@@ -89,6 +93,14 @@ def test_a_released_state_opens_and_the_run_goes_on(saved, name):
     tx, (params, state) = ALL_SAVED[name], saved[name]
     ox.check_state(tx, state, PARAMS)
     assert_close(train(tx, params, GRADS[4:], state=state), train(tx, PARAMS, GRADS))
+
+
+def test_tapered_codes_mean_what_they_did():
+    """The top of 2 is code 125. Below it come 32 codes for four binades, then four for each."""
+    header = np.uint16([2**15 | 512 << 4 | 1])
+    codes = {"float32_in_8_bits": np.uint8([125, 124, 128 + 117, 93, 92, 89, 1, 0])}
+    state = ox.QuantizedState(0, 0, ox.Codes(codes, header), {"float32*1": ()})
+    assert ox.plain_state(state).tolist() == [2, 1.875, -1, 2**-3, 0.875 / 8, 2**-4, 2**-26, 0]
 
 
 def test_a_released_accumulator_opens(saved):

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 
 import optx_safe as ox
-from tests.helpers import make_step, needs_jax
+from tests.helpers import assert_same_bits, make_step, needs_jax
 
 pytestmark = needs_jax("0.10.2")
 SHAPES = [(512, 512), (512, 512), (256, 1024), (1024, 256), (512,)]
@@ -121,3 +121,16 @@ def test_a_mesh_of_one_device_takes_turns_too(kind):
     tx = ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), residual_dtype="int8")
     sharding = jax.NamedSharding(jax.make_mesh((1,), ("x",), (kind,)), jax.P())
     assert temporaries(tx, jnp.bfloat16, [(256, 256)] * 9, sharding) <= 2
+
+
+def test_a_large_eager_init_holds_no_float32_copy_of_the_model(monkeypatch):
+    tx = ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), residual_dtype="int8")
+    params, peaks, wait = [jnp.ones((2048, 2048), jnp.bfloat16)] * 4, [], jax.block_until_ready
+
+    def wide_arrays():
+        return sum(x.shape == (2048, 2048) and x.dtype == "float32" for x in jax.live_arrays())
+
+    monkeypatch.setattr(jax, "block_until_ready", lambda x: peaks.append(wide_arrays()) or wait(x))
+    state = tx.init(params)
+    assert peaks and max(peaks) <= 1
+    assert_same_bits(state, jax.jit(tx.init)(params))

@@ -58,7 +58,11 @@ def test_the_residual_of_a_released_leaf_is_kept():
     assert ox.full_precision(*train(tx, ones, [[jnp.bfloat16(2.0**-11)], [None]])) == [1 - 2.0**-12]
 
 
-@pytest.mark.parametrize("wrap", [lambda tx: tx, ox.quantize_state], ids=["wide", "coded"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda tx: tx, ox.quantize_state, lambda tx: ox.quantize_state(ox.accumulate(tx, 1))],
+    ids=["wide", "coded", "around a window"],
+)
 def test_dampening_spares_each_leafs_first_gradient(wrap, variant):
     """As in PyTorch. The traces of `b` are 1 and 0.9 + 0.5, and a zero is a gradient too."""
     ones = jnp.ones((64, 64))

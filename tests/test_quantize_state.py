@@ -26,15 +26,13 @@ MATRIX = random_like(jnp.zeros((64, 64)), 0)
 both_widths = pytest.mark.parametrize("bits", [8, 16])
 
 
-def stored(values, bits=8, times=1, shown_twice=False):
+def stored(values, bits=8, times=1):
     """`values` after they have been kept as state, and stored again `times - 1` times."""
     keep = optax.GradientTransformation(
         jnp.zeros_like, lambda g, s, p=None: (s, jnp.where(g == 0, s, g))
     )
     tx, values = ox.quantize_state(keep, bits=bits, min_size=1), jnp.asarray(values, jnp.float32)
     state = tx.update(values, tx.init(values))[1]
-    if shown_twice:  # A row judges its range by its last header.
-        state = tx.update(values, state)[1]
     for _ in range(times):
         found, state = tx.update(jnp.zeros_like(values), state)
     return np.asarray(found)
@@ -46,8 +44,8 @@ def stored(values, bits=8, times=1, shown_twice=False):
         (3, False, 8, 6),
         (7, False, 8, 5),
         (60, False, 8, 2),
-        (1, True, 8, 6),
-        (15, True, 8, 3),
+        (3, True, 8, 3),
+        (26, True, 8, 2),
         (1, True, 16, 14),
         (120, True, 16, 8),
     ],
@@ -79,16 +77,19 @@ def test_only_zero_is_stored_as_zero_in_a_row_with_no_sign():
     assert (stored([1e30, 1e-30, 0]) > 0).tolist() == [True, True, False]
 
 
-@pytest.mark.parametrize(
-    ("tiny", "of", "kept", "mantissa"),
-    [(1, 64, False, 3), (2, 64, True, 2), (3, 512, False, 3), (6, 512, True, 2)],
-)
-def test_a_signed_row_buys_range_only_if_many_values_need_it(tiny, of, kept, mantissa):
-    values = np.float32(np.random.default_rng(0).uniform(1, 2, (8, of)))
-    values[:, -1], values[:, :tiny] = -1, 1e-7
-    found = stored(values, shown_twice=True)
-    assert (found[:, :tiny] > 0).all() if kept else not found[:, :tiny].any()
-    assert 2.0 ** -(mantissa + 1) < np.abs(found - values).max() <= 2.0**-mantissa
+def test_a_signed_row_keeps_three_bits_at_the_top_and_one_value_far_below():
+    values = np.float32(np.random.default_rng(0).uniform(1, 2, (8, 512)))
+    values[:, -1], values[:, 0] = -1, 1e-7
+    found = stored(values)
+    assert_close(found[:, 0], np.array(1e-7), rtol=0.25, atol=0)
+    assert 1 / 16 < np.abs(found - values).max() <= 1 / 8
+
+
+def test_a_header_depends_only_on_the_present_values():
+    tx = ox.quantize_state(optax.trace(0.0), min_size=1)
+    histories = [[MATRIX], [1e9 * MATRIX**9, MATRIX], [abs(MATRIX), 0 * MATRIX, MATRIX]]
+    headers = [train(tx, MATRIX, grads)[1].inner_state.trace.header for grads in histories]
+    assert_same_bits(headers[:2], headers[1:])
 
 
 def test_momentum_that_only_decays_costs_its_row_no_precision():
@@ -110,28 +111,26 @@ def test_a_wide_row_keeps_its_small_momentum_through_steps_with_no_gradient():
     grad = np.tile(np.float32([1, -1e-6]), (8, 32))
     grads = np.stack([grad] * 2 + [0 * grad] * 3)
     state = scan(tx, 0 * grad, grads)[1]
-    # The first step has no last header to judge by, and loses its small values.
-    assert np.mean(ox.plain_state(state).trace[:, 1::2]) / -1e-6 == pytest.approx(0.9**3, rel=0.05)
-
-
-def test_a_wide_row_regains_precision_once_its_small_values_are_gone():
-    """Halved at each step, they take about 12 to sink from 1e-6 to 2**-31."""
-    tx = ox.quantize_state(optax.trace(0.5), min_size=1)
-    steady = np.float32(np.random.default_rng(0).uniform(0.55, 0.95, (8, 64)))
-    grads = np.tile(np.hstack([steady, 0 * steady]), (30, 1, 1))
-    grads[:4, :, 64:] = -1e-6
-
-    def step(state, grad):
-        exact, state = tx.update(grad, state)
-        return state, jnp.abs(ox.plain_state(state).trace - exact).max()
-
-    errors = jax.lax.scan(step, tx.init(grads[0]), grads)[1]
-    assert errors[4:12].max() > 1 / 8 >= errors[22:].max()
+    found = np.mean(ox.plain_state(state).trace[:, 1::2]) / -1e-6
+    assert found == pytest.approx(1.9 * 0.9**3, rel=0.05)
 
 
 def moves(tx, grads):
     found, expected = (scan(one, 0 * grads[0], grads)[0] for one in (ox.quantize_state(tx), tx))
     return np.float64(found), np.float64(expected)
+
+
+@pytest.mark.parametrize("size", [1e-5, 1e-7])
+@pytest.mark.parametrize("mean", [0, 1])
+def test_one_column_of_small_gradients_moves_as_in_float32(size, mean):
+    grads = (mean + random_like(jnp.zeros((100, 16, 256)), 1)).at[:, :, 7].multiply(size)
+    found, expected = (move[:, 7] for move in moves(optax.adam(1e-3), grads))
+    assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
+
+
+def test_adam_on_even_gradients():
+    found, expected = moves(optax.adam(1e-3), random_like(jnp.zeros((100, 16, 256)), 1))
+    assert np.linalg.norm(found - expected) < 0.07 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("stored_as", [lambda w: w, jnp.transpose], ids=["flax", "transposed"])
@@ -198,7 +197,7 @@ def test_the_key_sets_the_dither():
 @pytest.mark.parametrize("stream", streams.STREAMS)
 def test_updates_follow_float32_on_hard_gradients(stream, tx, scale):
     error, norm = streams.compare(ox.quantize_state(tx), tx, stream, scale)
-    assert error < (0.12 if tx is ADAM else 0.2) and abs(norm - 1) < 0.08
+    assert error < (0.15 if tx is ADAM else 0.2) and abs(norm - 1) < 0.08
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ class StructureError(MismatchError, ValueError):
 
 
 class WideStateWarning(UserWarning):
-    """A state has wide arrays where `init` makes codes."""
+    """A state has wide arrays where `init` makes codes. Results are right, but take more memory."""
 
 
 # Tracebacks then show the name that users import.
-for _error in (MismatchError, DtypeError, ShapeError, StructureError):
+for _error in (MismatchError, DtypeError, ShapeError, StructureError, WideStateWarning):
     _error.__module__ = "optx_safe"
 
 

@@ -24,6 +24,7 @@ from optx_safe._numerics.rounding import (
     rounded,
     spacing,
 )
+from optx_safe._programs.graph import kernel
 
 # A float16 residual is stored times this, or it would be subnormal for any weight below 0.25.
 _FLOAT16_SCALE = 2.0**10
@@ -78,6 +79,7 @@ def _stored(left: jax.Array, weight: jax.Array, dtype: Dtype, stored: Dtype) -> 
 
 
 @jax.jit
+@kernel
 def true_weight(param: jax.Array, residual: jax.Array) -> jax.Array:
     """`param` plus its residual, in float32."""
     param, residual = devices.sharded_alike(param, lax.stop_gradient(residual))
@@ -149,14 +151,15 @@ def _compensated_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
 
 
 @jax.jit
+@kernel
 def compensated(
     update: jax.Array,
     param: jax.Array,
     residual: jax.Array,
-    seeds: jax.Array | None,
+    seeds: noise.Seeds | None,
     waiting: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The update to emit, and the next residual. Only an integer one needs `seeds`."""
-    uniform = None if seeds is None else noise.as_uniform(noise.dither(seeds, param.shape))
+    uniform = None if seeds is None else noise.as_uniform(noise.dither(seeds.pair(), param.shape))
     step, new = _compensated(*devices.sharded_alike(update, param, residual), uniform, waiting)
     return step, devices.resharded_like(new, residual)

@@ -1,7 +1,7 @@
 """Where state lives on a mesh, and how replicas agree."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -172,39 +172,6 @@ def replica_axes(value: jax.Array, shared: jax.Array, declared: Axes) -> Axes:
 
 def on_one_device(arrays: Tree) -> bool:
     return mesh_of(arrays).size <= 1
-
-
-def maxima_any_and_sum(
-    terms: tuple[jax.Array, jax.Array],
-    flags: jax.Array,
-    summands: jax.Array,
-    axes: Sequence[int],
-    like: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Two int32 maxima, an `any` and a float32 sum, along `axes` and devices that share `like`."""
-
-    def combined(a: Any, b: Any) -> Any:
-        return *map(lax.max, a[:3], b[:3]), a[3] + b[3]
-
-    def together() -> list[jax.Array]:
-        # The flags go as a maximum: with a second float sum, the loop is not vectorized.
-        operands = *terms, flags.astype(jnp.int32), summands
-        initial = *[jnp.int32(jnp.iinfo(jnp.int32).min)] * 3, jnp.float32(0)
-        first, second, flagged, total = lax.reduce(operands, initial, combined, axes)
-        return [first, second, flagged.astype(jnp.float32), total]
-
-    def apart() -> list[jax.Array]:
-        # For a fourth reduction, the GPU compiler would store what they all read.
-        both = lax.complex(flags.astype(jnp.float32), summands).sum(axes)
-        return [*(term.max(axes) for term in terms), both.real, both.imag]
-
-    # Only the CPU needs them together to make one pass. The GPU would then make one for each array,
-    # and several devices would gather their partial results.
-    found = lax.platform_dependent(cpu=together, default=apart) if on_one_device(terms) else apart()
-    found = [jnp.expand_dims(one, axes) for one in found]
-    if across := replica_axes(found[0], like, ()):
-        found = [*lax.pmax(found[:2], across), *lax.psum(found[2:], across)]
-    return found[0], found[1], found[2] > 0, found[3]
 
 
 def on_any(flag: jax.Array, axes: Axes) -> jax.Array:

@@ -37,6 +37,16 @@ def leaf_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def apart_on_gpu(values: Tree) -> Tree:
+    """Keeps the making of small `values` out of the large kernels that read them.
+
+    Otherwise the GPU compiler fuses each leaf's own constants into its kernels, and can reuse none.
+    On the CPU a barrier would cost temporaries.
+    """
+    barrier = lax.optimization_barrier
+    return lax.platform_dependent(values, cuda=barrier, rocm=barrier, default=lambda same: same)
+
+
 def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(condition, optax.safe_increment(count), count)
 

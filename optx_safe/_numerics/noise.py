@@ -1,6 +1,6 @@
 """Random numbers that fuse into a kernel, and do not depend on sharding or on JAX's settings."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,27 @@ from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, dtype_of, is_key, shape_of
 from optx_safe._base.trees import Shape
+from optx_safe._numerics.kernels import apart_on_gpu
 
 _KEY_IMPL = "threefry2x32"
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its fractional part, times 2**32.
+
+
+class Seeds(NamedTuple):
+    """One leaf's row of a table of seeds.
+
+    The row's number is an array, and so no part of any program, which like leaves can then share.
+    """
+
+    table: jax.Array
+    row: Any
+
+    @classmethod
+    def of(cls, table: jax.Array, leaf: int) -> "Seeds":
+        return cls(table, np.array([leaf], np.uint32))
+
+    def pair(self) -> jax.Array:
+        return apart_on_gpu(self.table[apart_on_gpu(self.row)[0]])
 
 
 def _random_bits(key: jax.Array, shape: Shape) -> jax.Array:
@@ -28,11 +46,11 @@ def key_data(key: Any) -> jax.Array:
     return _random_bits(key, (2,))
 
 
-def draw(data: Any, leaves: int) -> tuple[jax.Array, list[jax.Array]]:
+def draw(data: Any, leaves: int) -> tuple[jax.Array, list[Seeds]]:
     """The next key, and two seeds for each leaf."""
     key = jax.random.wrap_key_data(jnp.asarray(data), impl=_KEY_IMPL)
     bits = _random_bits(key, (leaves + 1, 2))
-    return bits[0], [bits[i + 1] for i in range(leaves)]
+    return bits[0], [Seeds.of(bits, i + 1) for i in range(leaves)]
 
 
 def _mix(x: jax.Array) -> jax.Array:
@@ -60,10 +78,10 @@ def as_uniform(bits: jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.int32).astype(FLOAT32) * 2.0**-24
 
 
-def dither_seeds(seed: jax.Array, leaf: int, step: jax.Array) -> jax.Array:
-    """An odd stride that is fixed for each leaf, and a start that moves with the step."""
-    stride = _mix(seed + np.uint32(leaf + 1)) | 1
-    return jnp.stack([stride, stride + step * _GOLDEN_RATIO])
+def dither_table(seed: jax.Array, leaves: int, step: jax.Array) -> jax.Array:
+    """For each leaf, an odd stride that is fixed, and a start that moves with the step."""
+    stride = _mix(seed + jnp.arange(1, leaves + 1, dtype=jnp.uint32)) | 1
+    return jnp.stack([stride, stride + step * _GOLDEN_RATIO], 1)
 
 
 def dither(seeds: jax.Array, shape: Shape) -> jax.Array:

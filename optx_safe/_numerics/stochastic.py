@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from optx_safe._numerics import devices, noise
 from optx_safe._numerics.rounding import as_float32, narrowed, nearest_step, rounded, spacing
+from optx_safe._programs.graph import kernel
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -41,7 +42,8 @@ def _stochastic_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
 
 
 @jax.jit
-def stochastic(update: jax.Array, param: jax.Array, seeds: jax.Array) -> jax.Array:
+@kernel
+def stochastic(update: jax.Array, param: jax.Array, seeds: noise.Seeds) -> jax.Array:
     """An update that lands on a neighbour of `param + update`, and on average exactly there."""
     update, param = devices.sharded_alike(update, param)
-    return _stochastic(update, param, noise.uniform(seeds, param.shape))
+    return _stochastic(update, param, noise.uniform(seeds.pair(), param.shape))

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
 from optx_safe._base.trees import Tree
 from optx_safe._programs.program import Op, Program, Var, trace
 
+P, R = ParamSpec("P"), TypeVar("R")
 LOOPS = ("scan", "while")
-_UNSEEN = "optx_safe_unseen"
+_UNSEEN, _KERNEL = "optx_safe_unseen", "optx_safe_kernel_"
+_LAYOUT = "sharded_like"  # It takes only a layout from its second argument.
 
 
 class Node(NamedTuple):
@@ -59,6 +61,12 @@ def unseen(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function)
 
 
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function of one leaf's arrays, which an outline need not open. Jit the result."""
+    function.__name__ = _KERNEL + function.__name__
+    return function
+
+
 @dataclasses.dataclass(eq=False)
 class Trace:
     """A program, with its arguments and its result as trees of variables."""
@@ -75,9 +83,12 @@ class Trace:
     @functools.cached_property
     def graph(self) -> Graph:
         """Calls and conditionals are opened. A loop stays one operation."""
-        ops: list[Node] = []
-        outputs = _add_opened(ops, self.program, self.program.inputs)
-        return Graph(ops, self.arguments, jax.tree.structure(self.result).unflatten(outputs))
+        return self._flattened(opens_kernels=True)
+
+    @property
+    def outline(self) -> Graph:
+        """The `graph` with our own kernels left closed, which makes it a tenth of the size."""
+        return self._flattened(opens_kernels=False)
 
     @property
     def shallow_graph(self) -> Graph:
@@ -85,32 +96,40 @@ class Trace:
         ops = [Node(op.name, _read_by(op), op.outputs) for op in self.program.ops]
         return Graph(ops, self.arguments, self.result)
 
+    def _flattened(self, opens_kernels: bool) -> Graph:
+        ops: list[Node] = []
+
+        def add(program: Program, arguments: Sequence[Var]) -> list[Var]:
+            renamed = dict(zip(program.inputs, arguments, strict=True))
+            for op in program.ops:
+                inputs = [renamed.get(var, var) for var in _read_by(op)]
+                renamed.update(zip(op.outputs, add_one(op, inputs), strict=True))
+            return [renamed.get(var, var) for var in program.outputs]
+
+        def add_one(op: Op, inputs: list[Var]) -> list[Var]:
+            label = str(op.params.get("name"))
+            if op.name == "optimization_barrier" or (
+                op.name == "integer_pow" and op.params["y"] == 1
+            ):
+                return inputs
+            is_closed = label in (_UNSEEN, _LAYOUT) or (
+                label.startswith(_KERNEL) and not opens_kernels
+            )
+            if op.bodies and op.name not in (*LOOPS, "cond") and not is_closed:
+                return add(op.bodies[0], inputs)
+            # One body may be called many times, so each call gets variables of its own.
+            outputs = [Var(var.aval) for var in op.outputs]
+            if op.name == "cond":
+                results = [add(branch, inputs[1:]) for branch in op.bodies]
+                for output, *options in zip(outputs, *results, strict=True):
+                    ops.append(Node("select_n", [inputs[0], *options], [output]))
+            elif label != _UNSEEN:
+                ops.append(Node(op.name, inputs, outputs))
+            return outputs
+
+        outputs = add(self.program, self.program.inputs)
+        return Graph(ops, self.arguments, jax.tree.structure(self.result).unflatten(outputs))
+
 
 def _read_by(op: Op) -> Sequence[Var]:
-    takes_only_a_layout = op.params.get("name") == "sharded_like"
-    return op.inputs[:1] if takes_only_a_layout else op.inputs
-
-
-def _add_opened(ops: list[Node], program: Program, arguments: Sequence[Var]) -> list[Var]:
-    renamed = dict(zip(program.inputs, arguments, strict=True))
-    for op in program.ops:
-        inputs = [renamed.get(var, var) for var in _read_by(op)]
-        # One body may be called many times, so each call gets variables of its own.
-        outputs = [Var(var.aval) for var in op.outputs]
-        if op.params.get("name") == _UNSEEN:
-            pass
-        elif op.name == "optimization_barrier" or (op.name, op.params.get("y")) == (
-            "integer_pow",
-            1,
-        ):
-            outputs = inputs
-        elif op.name == "cond":
-            results = [_add_opened(ops, branch, inputs[1:]) for branch in op.bodies]
-            for output, *options in zip(outputs, *results, strict=True):
-                ops.append(Node("select_n", [inputs[0], *options], [output]))
-        elif op.bodies and op.name not in LOOPS and len(inputs) == len(op.inputs):
-            outputs = _add_opened(ops, op.bodies[0], inputs)
-        else:
-            ops.append(Node(op.name, inputs, outputs))
-        renamed.update(zip(op.outputs, outputs, strict=True))
-    return [renamed.get(var, var) for var in program.outputs]
+    return op.inputs[:1] if op.params.get("name") == _LAYOUT else op.inputs

@@ -101,8 +101,9 @@ def from_plain_state(plain: optax.OptState, like: State) -> State:
             given["plain"] = _with_wide_sums(given["plain"], target["plain"])
     found, expected = (jax.tree.map(codes.abstract, x, is_leaf=is_codes) for x in (given, target))
     checks.require_alike(_WHO, wording, found, expected)
+    table = noise.dither_table(jnp.uint32(0), len(held), jnp.uint32(0))
     for i, value in zip(jax.tree.leaves(places), jax.tree.leaves(given, is_codes), strict=True):
-        held[i] = _stored_like(value, held[i], i)
+        held[i] = _stored_like(value, held[i], table, i)
     state = treedef.unflatten(held)
     if is_plain:
         state = walk.map_nodes(_with_steps_counted, state)
@@ -160,11 +161,11 @@ def _without_wrappers(state: Tree) -> Tree:
     )
 
 
-def _stored_like(value: Any, like: Any, index: int) -> Any:
+def _stored_like(value: Any, like: Any, table: jax.Array, index: int) -> Any:
     if is_codes(value) and not _same_form(value, like):
         value = codes.decode(value)
     if is_codes(like) and not is_codes(value):
-        seeds = noise.dither_seeds(jnp.uint32(0), index, jnp.uint32(0))
+        seeds = noise.Seeds.of(table, index)
         values = _placed_like(value, *like.codes.values())
         value = codes.first_codes(values, like.header, seeds, bits=codes.dtype_and_bits(like)[1])
     return jax.tree.map(_placed_like, value, like)

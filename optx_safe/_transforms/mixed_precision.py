@@ -199,5 +199,5 @@ def _compensated(
     return steps, residuals
 
 
-def _stochastic(leaf: LeafStep, update: jax.Array, seeds: jax.Array) -> jax.Array:
+def _stochastic(leaf: LeafStep, update: jax.Array, seeds: noise.Seeds) -> jax.Array:
     return stochastic.stochastic(update, leaf.param, seeds) if is_half(leaf.dtype) else update

@@ -13,13 +13,14 @@ from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics import codes, devices
 from optx_safe._numerics.leaf_order import LeafOrder
+from optx_safe._numerics.noise import Seeds
 from optx_safe._stages import ownership, walk
 
 
 def update(
-    inner: Inner, step: Step, state: Tree, seeds: Callable[[int], jax.Array], bits: int
+    inner: Inner, step: Step, state: Tree, seeds: jax.Array, bits: int
 ) -> tuple[Leaves, Tree]:
-    """Decodes `state`, runs `inner`, and encodes the result. `seeds` takes the index of a leaf."""
+    """Decodes `state`, runs `inner`, and encodes the result. `seeds` has a row for each leaf."""
     stored, treedef = jax.tree.flatten(state, is_leaf=is_codes)
     coded = {i: leaf for i, leaf in enumerate(stored) if is_codes(leaf)}
     if not coded:
@@ -30,16 +31,15 @@ def update(
         updates, new = inner.update(step, treedef.unflatten(wide))
         return updates, jax.tree.leaves(new)
 
-    def headers_of(new: Leaves, old: dict[int, Codes] = coded) -> dict[int, jax.Array]:
-        return {
-            i: codes.header_for(new[i], coded[i].header, codes.decode(old[i]), bits=bits)
-            for i in coded
-        }
+    def headers_of(new: Leaves) -> dict[int, jax.Array]:
+        return {i: codes.header_for(new[i], coded[i].header, bits=bits) for i in coded}
 
     has_branches = any(stage.ran for _, stage in walk.nodes(state))
     if has_branches or not any(map(is_traced, jax.tree.leaves(coded))):
         updates, new = run(coded)
         headers = headers_of(new)
+        if has_branches:  # An array may have passed through untouched.
+            headers = {i: codes.with_marks(header, new[i]) for i, header in headers.items()}
     else:
         updates, new, headers = _with_headers(jax.jit(run), headers_of, coded)
 
@@ -54,7 +54,7 @@ def update(
             updates[owner], waiting = order.hold(updates[owner])
             for i in own:
                 header = devices.resharded_like(headers[i], coded[i].header)
-                new[i] = codes.encode(new[i], header, seeds(i), waiting, bits=bits)
+                new[i] = codes.encode(new[i], header, Seeds.of(seeds, i), waiting, bits=bits)
                 order.done(*new[i].codes.values())
     return updates, treedef.unflatten(new)
 
@@ -73,7 +73,7 @@ def _with_headers(
 
     def on_gpu() -> Tree:
         again = lax.optimization_barrier(coded)
-        return headers_of(run(again)[1], again)
+        return headers_of(run(again)[1])
 
     headers = lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, default=lambda: headers_of(new))
     return updates, new, headers

@@ -1,6 +1,5 @@
 """Any optimizer's state in 8 or 16 bits."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -104,8 +103,9 @@ def quantize_state(
             dtypes=record_of(params),
         )
         leaves, treedef = jax.tree.flatten(state.inner_state)
+        seeds = _seeds(state)
         for i in choice.narrowable(weights, state.inner_state):
-            leaves[i] = codes.first_codes(leaves[i], None, _seeds(state, i), bits=width)
+            leaves[i] = codes.first_codes(leaves[i], None, noise.Seeds.of(seeds, i), bits=width)
         narrowed = treedef.unflatten(leaves)
         return state._replace(
             inner_state=narrowed if layout == "format_2" else boxes_inside(narrowed)
@@ -118,8 +118,7 @@ def quantize_state(
             step = step.with_leaves(map(LeafStep.widened, step.leaves))
         choice.check(step, stored)
         state = state._replace(dither_step=state.dither_step + 1)
-        seeds = functools.partial(_seeds, state)
-        steps, new = coded_step.update(wrapped, step, stored, seeds, width)
+        steps, new = coded_step.update(wrapped, step, stored, _seeds(state), width)
         # Moving a box keeps the order of the leaves, so this puts each back where it was.
         new = jax.tree.structure(state.inner_state).unflatten(jax.tree.leaves(new))
         return steps, state._replace(inner_state=new)
@@ -127,8 +126,9 @@ def quantize_state(
     return wrapper(_WHO, QuantizedState, init, advance, dither_seed=_UINT32, dither_step=_UINT32)
 
 
-def _seeds(state: QuantizedState, index: int) -> jax.Array:
-    return noise.dither_seeds(state.dither_seed, index, state.dither_step)
+def _seeds(state: QuantizedState) -> jax.Array:
+    leaves = len(jax.tree.leaves(state.inner_state, is_leaf=is_codes))
+    return noise.dither_table(state.dither_seed, leaves, state.dither_step)
 
 
 def _check_codes(state: Tree, bits: int) -> None:
