@@ -30,7 +30,6 @@ _GLOBAL = -1  # In place of a leaf, for a statistic of the whole gradient.
 class Joins(NamedTuple):
     """Each set holds indices of leaves of the parameters."""
 
-    rows: frozenset[int]  # Their rows affect each other, other than through a global norm.
     leaves: frozenset[int]  # They affect another leaf, a sum over the tree, or shared state.
     steps: frozenset[int]  # Their gradients are gathered over several calls.
     ignored: frozenset[int]  # Their gradients affect nothing, as in a group that only decays.
@@ -54,7 +53,7 @@ def traced(inner: Inner, step: Step, state: Tree) -> Trace:
 
 
 def find(trace: Trace, step: Step, state: Tree) -> Joins:
-    graph, grads = trace.graph, step.tree(step.grads)
+    graph, grads = trace.outline, step.tree(step.grads)
     owners = ownership.owners(grads, state)
     old_state, new_state = jax.tree.leaves(graph.arguments[1]), jax.tree.leaves(graph.result[1])
     inputs = [
@@ -94,7 +93,6 @@ def find(trace: Trace, step: Step, state: Tree) -> Joins:
     zeros = {op.outputs[0] for op in graph.ops if _is_zeros(op)}
     constant = {i for value, i in updates if value in zeros} - set(owners)
     return Joins(
-        rows=_joined_rows(graph, dict(inputs[:known]), updates),
         leaves=frozenset(leaves),
         steps=frozenset(steps),
         ignored=ignored,
@@ -175,8 +173,9 @@ def _tree_sums(graph: Graph) -> list[Node]:
     sums = {op.outputs[0] for op in graph.ops if op.name == "reduce_sum"}
 
     def starts_one(op: Node) -> bool:
-        from_zero = any(np.all(value.literal == 0) for value in op.inputs)
-        return op.name == "add" and from_zero and not sums.isdisjoint(op.inputs)
+        if op.name != "add" or sums.isdisjoint(op.inputs):
+            return False
+        return any(np.array_equal(value.literal, 0) for value in op.inputs)
 
     return [*filter(starts_one, graph.ops)]
 
@@ -193,11 +192,15 @@ def _mixes_rows(op: Node, array: Var) -> bool:
     return lost and op.name not in _FINITENESS_TESTS
 
 
-def _joined_rows(
-    graph: Graph, inputs: dict[Var, int], updates: list[tuple[Var, int]]
-) -> frozenset[int]:
+def joined_rows(trace: Trace, owners: Sequence[int | None]) -> frozenset[int]:
     """The leaves whose update depends on a statistic of that leaf alone, or of weights alone."""
-    home = dict(inputs)  # The leaf with whose weights a value lines up.
+    graph = trace.graph
+    grads, state, weights, _ = graph.arguments
+    updates = _numbered(graph.result[0])
+    home = dict(_numbered(grads) + _numbered(weights))  # The leaf with whose rows a value lines up.
+    for var, owner in zip(jax.tree.leaves(state), owners, strict=True):
+        if owner is not None:
+            home[var] = owner
     statistics: dict[Var, frozenset[int]] = {}
     from_grads = graph.reached(graph.arguments[0])
     tree_sums = {op.outputs[0] for op in _tree_sums(graph)}

@@ -1,5 +1,6 @@
 """Telling when two operations can share one compiled program."""
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,8 +15,8 @@ class Fingerprints:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        # Each entry keeps its object alive, so that no other can get the same `id`.
-        self._seen: dict[int, tuple[Any, int]] = {}
+        self._seen: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._arrays: dict[int, Any] = {}  # Kept alive, so that no other can get the same `id`.
 
     def of(self, equation: JaxprEqn, names: dict[Any, int] | None = None) -> Hashable:
         """`names` numbers the variables of the jaxpr around it, and gets those of its outputs."""
@@ -24,33 +25,37 @@ class Fingerprints:
         if equation.primitive.name in CUSTOM_RULES:
             params = {"call_jaxpr": params["call_jaxpr"]}
         settings = tuple((name, self._of_param(value)) for name, value in sorted(params.items()))
-        atoms = tuple(_of_atom(atom, names) for atom in (*equation.invars, *equation.outvars))
+        atoms = tuple(self._of_atom(atom, names) for atom in (*equation.invars, *equation.outvars))
         return equation.primitive, settings, atoms, equation.ctx
 
     def _of_param(self, value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            if id(value) not in self._seen:
+            if value not in self._seen:
                 number = self._numbers.setdefault(self._of_jaxpr(value), len(self._numbers))
-                self._seen[id(value)] = value, number
-            return Jaxpr, self._seen[id(value)][1]
+                self._seen[value] = number
+            return Jaxpr, self._seen[value]
         if isinstance(value, tuple | list):
             return tuple(map(self._of_param, value))
         return type(value), value
 
     def _of_jaxpr(self, closed: Any) -> Hashable:
         jaxpr, names = getattr(closed, "jaxpr", closed), {}
-        constants = tuple(map(_of_constant, getattr(closed, "consts", ())))
-        inputs = tuple(_of_atom(var, names) for var in (*jaxpr.constvars, *jaxpr.invars))
+        constants = tuple(map(self.of_constant, getattr(closed, "consts", ())))
+        inputs = tuple(self._of_atom(var, names) for var in (*jaxpr.constvars, *jaxpr.invars))
         equations = tuple(self.of(equation, names) for equation in jaxpr.eqns)
-        return constants, inputs, equations, tuple(_of_atom(atom, names) for atom in jaxpr.outvars)
+        return (
+            constants,
+            inputs,
+            equations,
+            tuple(self._of_atom(atom, names) for atom in jaxpr.outvars),
+        )
 
+    def _of_atom(self, atom: Any, names: dict[Any, int]) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, self.of_constant(atom.val)
+        return atom.aval, names.setdefault(atom, len(names))
 
-def _of_atom(atom: Any, names: dict[Any, int]) -> Hashable:
-    if isinstance(atom, Literal):
-        return atom.aval, _of_constant(atom.val)
-    return atom.aval, names.setdefault(atom, len(names))
-
-
-def _of_constant(value: Any) -> Hashable:
-    is_on_host = isinstance(value, np.ndarray | np.generic | int | float | complex)
-    return np.asarray(value).tobytes() if is_on_host else id(value)
+    def of_constant(self, value: Any) -> Hashable:
+        if isinstance(value, np.ndarray | np.generic | int | float | complex):
+            return np.asarray(value).tobytes()
+        return id(self._arrays.setdefault(id(value), value))

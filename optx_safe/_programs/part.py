@@ -1,12 +1,13 @@
 """Computing some results of a program, or some rows of them, with only the work that they need."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
 
 from optx_safe._programs import flow, slicing
+from optx_safe._programs.fingerprint import Fingerprints
 from optx_safe._programs.program import CUSTOM_RULES, Op, Program, Var
 from optx_safe._programs.slicing import WHOLE, Span
 
@@ -25,6 +26,7 @@ class _Task(NamedTuple):
     inputs: Sequence[Request]
     outputs: Sequence[Request]
     run: Callable[[Span, Sequence[Any]], Sequence[Any]]
+    fingerprint: Callable[[Fingerprints], Hashable]
 
 
 class Part:
@@ -85,12 +87,33 @@ class Part:
             values.update(zip(task.outputs, results, strict=True))
         return [*map(read, self.wanted)]
 
+    def fingerprint(self, fingerprints: Fingerprints, given: Sequence[Var]) -> Hashable:
+        """It is equal for parts that compute the same from the variables `given`, in this order."""
+        numbers = {var: i for i, var in enumerate(given)}
+
+        def name(request: Request) -> Hashable:
+            var = request.var
+            if var.value is not None and var not in numbers:
+                return request.axis, var.aval, fingerprints.of_constant(var.value)
+            return request.axis, numbers.setdefault(var, len(numbers))
+
+        tasks = tuple(
+            (task.fingerprint(fingerprints), *map(name, (*task.inputs, *task.outputs)))
+            for task in self._tasks
+        )
+        return tasks, tuple(map(name, self.wanted))
+
     def _tasks_for(self, op: Op, asked: list[Request]) -> list[_Task]:
         if op.name == "optimization_barrier":
             inputs = [Request(op.inputs[op.outputs.index(var)], axis) for var, axis in asked]
-            return [_Task(inputs, asked, lambda _, values: lax.optimization_barrier(values))]
+            return [
+                _Task(inputs, asked, lambda _, xs: lax.optimization_barrier(xs), lambda _: op.name)
+            ]
         if self._is_worth_opening(op, asked):
             return [self._through_bodies(op, asked)]
+
+        def fingerprint(fingerprints: Fingerprints) -> Hashable:
+            return fingerprints.of(op.equation) if op.equation else op.name
 
         tasks, needs_whole = [], not asked
         for axis in sorted({request.axis for request in asked}):
@@ -102,11 +125,16 @@ class Part:
                 inputs = [*map(Request, op.inputs, axes)]
                 outputs = [Request(var, axis) for var in op.outputs]
                 tasks.append(
-                    _Task(inputs, outputs, functools.partial(slicing.run_on_rows, op, axis))
+                    _Task(
+                        inputs,
+                        outputs,
+                        functools.partial(slicing.run_on_rows, op, axis),
+                        fingerprint,
+                    )
                 )
         if needs_whole:
             inputs, outputs = [*map(Request, op.inputs)], [*map(Request, op.outputs)]
-            tasks.append(_Task(inputs, outputs, lambda _, values: op.run(*values)))
+            tasks.append(_Task(inputs, outputs, lambda _, values: op.run(*values), fingerprint))
         return tasks
 
     def _is_worth_opening(self, op: Op, asked: list[Request]) -> bool:
@@ -114,7 +142,7 @@ class Part:
         can_open |= op.name in CUSTOM_RULES and not self._keeps_rules
         if not can_open or op.has_effects:
             return False
-        if set(asked) != set(map(Request, op.outputs)):
+        if len(asked) != len(op.outputs) or any(axis != WHOLE for _, axis in asked):
             return True
         return len(frozenset().union(*flow.dependencies(op))) < len(op.inputs)
 
@@ -141,7 +169,14 @@ class Part:
                 branches.append(functools.partial(part, given, span))
             return _chosen(op, values[0], branches) if op.name == "cond" else branches[0]()
 
-        return _Task(inputs, asked, run)
+        def fingerprint(fingerprints: Fingerprints) -> Hashable:
+            bodies = []
+            for part, own in zip(parts, operands, strict=True):
+                inside = part.fingerprint(fingerprints, [request.var for request in own])
+                bodies.append((inside, tuple(map(inputs.index, own.values()))))
+            return op.name, op.params.get("branches_platforms"), tuple(bodies)
+
+        return _Task(inputs, asked, run, fingerprint)
 
     def _part_of(self, body: Program, places: tuple[tuple[int, int], ...]) -> "Part":
         key = "part", places, self._keeps_rules

@@ -143,10 +143,12 @@ def always_false(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]
     return jax.jit(function)
 
 
-def trace(function: Callable[..., Tree], *arguments: Tree) -> tuple[Program, Tree]:
-    """The program, and the function's result with a `Var` for each leaf."""
+def trace(
+    function: Callable[..., Tree], *arguments: Tree, is_shallow: bool = False
+) -> tuple[Program, Tree]:
+    """The program, and the result with a `Var` for each leaf. A shallow one has no `bodies`."""
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    program = _from_jaxpr(jaxpr, {})
+    program = _from_jaxpr(jaxpr, {}, is_shallow)
     return program, jax.tree.structure(result).unflatten(program.outputs)
 
 
@@ -172,7 +174,7 @@ def scan_counts(scan: Op) -> tuple[int, int]:
     return unstacked(scan.inputs, body.inputs) - carries, carries
 
 
-def _from_jaxpr(closed: Any, converted: dict[int, Program]) -> Program:
+def _from_jaxpr(closed: Any, converted: dict[int, Program], is_shallow: bool = False) -> Program:
     if id(closed) in converted:
         return converted[id(closed)]
     jaxpr, known = getattr(closed, "jaxpr", closed), {}
@@ -188,7 +190,7 @@ def _from_jaxpr(closed: Any, converted: dict[int, Program]) -> Program:
 
     ops = []
     for equation in jaxpr.eqns:
-        bodies = [_from_jaxpr(body, converted) for body in _bodies(equation)]
+        bodies = [] if is_shallow else [_from_jaxpr(body, converted) for body in _bodies(equation)]
         inputs, outputs = [*map(var, equation.invars)], [*map(var, equation.outvars)]
         apply = functools.partial(bind, equation)
         name = equation.primitive.name

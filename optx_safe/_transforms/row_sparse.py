@@ -132,7 +132,8 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
 
     step = small.with_leaves(map(marked_leaf, range(len(touched)), small.leaves))
     state = ownership.map_owned(marked, small.tree(small.grads), state)
-    found = joins.find(joins.traced(inner, step, state), step, state)
+    trace = joins.traced(inner, step, state)
+    found = joins.find(trace, step, state)
     paths = path_names(small.tree(small.grads))
 
     def tables_among(indices: frozenset[int]) -> list[tuple[str, str]]:
@@ -141,7 +142,9 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
     if tables := tables_among(found.steps):
         headline = f"{inner.label}: it gathers gradients over steps, but each touches other rows"
         raise ValueError(message(headline, tables, conflicts.WINDOW_INSIDE.remedy))
-    if tables := tables_among(found.rows):
+    if tables := tables_among(
+        joins.joined_rows(trace, ownership.owners(step.tree(step.grads), state))
+    ):
         headline = (
             f"{inner.label}: it is not element-wise, so its step would depend on which rows are "
             "listed, and differ from the dense one"

@@ -9,8 +9,8 @@ import jax
 from optx_safe._base.by_value import frozen_leaf
 from optx_safe._base.dtypes import is_array, is_traced
 from optx_safe._base.trees import Path, Tree, TreeDef
-from optx_safe._programs.call_by_call import CallByCall, Compiled
-from optx_safe._programs.program import Program, Var, trace
+from optx_safe._programs.call_by_call import CallByCall, Kinds
+from optx_safe._programs.program import Var, trace
 from optx_safe._transforms.gradients import micro_batches
 
 _PARAMS, _STATE, _BATCH = range(3)  # Positions among the arguments.
@@ -36,7 +36,6 @@ class _Form:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Prepared:
     calls: CallByCall
-    program: Program
     result: _Form
     kept_from: dict[Var, int]  # For each new weight or array of state, the position of the old one.
 
@@ -46,7 +45,7 @@ class DirectCall:
 
     def __init__(self, step: Callable[..., Tree], donate: bool) -> None:
         self._step, self._donate = step, donate
-        self._compiled = Compiled()
+        self._kinds = Kinds()
         self._traces_numbers = True
         # `jit` knows best when to trace again. This one compiles nothing, and returns the trace.
         self._prepared = jax.jit(self._prepare, static_argnums=0)
@@ -86,13 +85,13 @@ class DirectCall:
             forms.append(own)
             return results
 
-        program, results = trace(flat, arrays)
+        program, results = trace(flat, arrays, is_shallow=True)
         old = jax.tree.leaves(form.filled(program.inputs)[:_BATCH])
         new = jax.tree.leaves(forms[0].filled(results)[:_BATCH])
         kept_from = {
             b: program.positions[a] for a, b in zip(old, new, strict=True) if isinstance(a, Var)
         }
-        return _Prepared(CallByCall(program, self._compiled), program, forms[0], kept_from)
+        return _Prepared(CallByCall(program, self._kinds), forms[0], kept_from)
 
 
 def abstractly(function: Callable[..., Any], *arguments: Tree) -> Any:

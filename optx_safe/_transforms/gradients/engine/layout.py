@@ -7,7 +7,7 @@ from optx_safe._transforms.gradients.engine.pieces import Piece, Pieces, Stack
 from optx_safe._transforms.gradients.engine.updates import Updates
 
 # A leaf is large if it has at least so many weights, and this share of them all.
-_LARGE, _LARGE_SHARE = 2**20, 1 / 16
+_LARGE, _LARGE_SHARE = 2**20, 1 / 50
 
 
 class Layout:

@@ -8,7 +8,6 @@ merging a piece with its recomputation, or starting all pieces at once. It also 
 soon as something is not finite.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from optx_safe._transforms.gradients.engine.layers import Backward, Layers
 from optx_safe._transforms.gradients.engine.layout import Layout
 from optx_safe._transforms.gradients.engine.passes import Passes, Tally
 from optx_safe._transforms.gradients.engine.pieces import Block, Given, Piece, Stack, Values
-from optx_safe._transforms.gradients.engine.stepping import Stepper, stays_finite
+from optx_safe._transforms.gradients.engine.stepping import LeafSteps, Stepper, stays_finite
 
 
 class Outcome(NamedTuple):
@@ -45,14 +44,13 @@ class _Flow(NamedTuple):
     finished: Values  # Gradients that wait to be stepped.
 
 
-@dataclasses.dataclass
 class Schedule:
-    layout: Layout
-    passes: Passes
-    values: Values  # It only grows: every piece reads the weights as they were.
-    shares: jax.Array
-    changed: Values = dataclasses.field(default_factory=dict)
-    factor: jax.Array | None = None
+    def __init__(self, layout: Layout, passes: Passes, values: Values, shares: jax.Array) -> None:
+        self.layout, self.passes, self.shares = layout, passes, shares
+        self.values = values  # It only grows: every piece reads the weights as they were.
+        self.changed: Values = {}
+        self.factor: jax.Array | None = None
+        self._leaf_steps = LeafSteps(passes)
 
     def run(self, max_norm: Any) -> Outcome:
         tally, shared = self._begin()
@@ -243,17 +241,10 @@ class Schedule:
 
     def _step_leaf(self, weight: Var, grad: Any, sound: jax.Array) -> jax.Array:
         leaf = self.layout.updates.leaves[weight]
-        in_blocks = self.layout.is_stepped_in_blocks(weight)
-
-        @jax.jit
-        def step(read: Values, factor: Any, grad: Any, sound: jax.Array, held: Values) -> Any:
-            stepper = Stepper(leaf, self.passes, read, factor)
-            return (stepper.in_blocks if in_blocks else stepper.whole)(sound, held, grad)
-
-        sound, held = step(
-            self._read(leaf.reads()), self.factor, grad, sound, self._read(leaf.written)
-        )
-        self.changed |= held
+        read, held = ([self.values[var] for var in x] for x in (leaf.reads(), leaf.written))
+        step = self._leaf_steps.get(leaf, self.layout.is_stepped_in_blocks(weight))
+        sound, held = step(read, self.factor, grad, sound, held)
+        self.changed.update(zip(leaf.written, held, strict=True))
         return sound
 
     def _read(self, variables: Iterable[Var]) -> Values:

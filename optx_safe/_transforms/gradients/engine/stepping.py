@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from optx_safe._base.dtypes import cast, is_trainable, widened
 from optx_safe._numerics import codes, devices
 from optx_safe._numerics.kernels import run_if
+from optx_safe._programs.fingerprint import Fingerprints
 from optx_safe._programs.part import Request
 from optx_safe._programs.program import Var
 from optx_safe._programs.slicing import WHOLE, Span
@@ -88,6 +90,27 @@ class Stepper:
                 new[var] = jnp.where(is_due, value, old[var])
         sound = self.passes.everywhere(stays_finite(old, new, leaf.headers))
         return sound, {var: jnp.where(sound, new[var], old[var]) for var in old}
+
+
+class LeafSteps:
+    """A jitted step for each kind of leaf, so that like leaves are traced once."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes, self._fingerprints = passes, Fingerprints()
+        self._known: dict[Hashable, Callable[..., Any]] = {}
+
+    def get(self, leaf: LeafUpdate, in_blocks: bool) -> Callable[..., Any]:
+        def step(read: list[Any], factor: Any, grad: Any, sound: jax.Array, held: list[Any]) -> Any:
+            stepper = Stepper(
+                leaf, self._passes, dict(zip(leaf.reads(), read, strict=True)), factor
+            )
+            old = dict(zip(leaf.written, held, strict=True))
+            sound, new = (stepper.in_blocks if in_blocks else stepper.whole)(sound, old, grad)
+            return sound, [new[var] for var in leaf.written]
+
+        return self._known.setdefault(
+            (leaf.fingerprint(self._fingerprints), in_blocks), jax.jit(step)
+        )
 
 
 def stays_finite(old: Values, new: Values, headers: Any) -> jax.Array:

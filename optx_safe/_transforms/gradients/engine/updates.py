@@ -5,7 +5,7 @@ statistics of a leaf mean what they always do.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from optx_safe._contract.expected_grads import check_wrapped_step, grad_dtypes
 from optx_safe._inner import joins
 from optx_safe._inner.inner import Inner
 from optx_safe._programs import flow
+from optx_safe._programs.fingerprint import Fingerprints
 from optx_safe._programs.inlining import inlined
 from optx_safe._programs.part import SMALL, Part, Request
 from optx_safe._programs.program import Program, Var
@@ -77,7 +78,14 @@ class LeafUpdate:
 
     def reads(self) -> list[Var]:
         """What it needs besides its gradient and what it writes."""
-        return sorted({need.var for need in self.part().needs} - {self.grad, *self.written})
+        own = {self.grad, *self.written}
+        return list(dict.fromkeys(var for var, _ in self.part().needs if var not in own))
+
+    def fingerprint(self, fingerprints: Fingerprints) -> Hashable:
+        """It is equal for leaves that do the same with what they read and write."""
+        variables = [self.grad, *self.written, *self.reads()]
+        types = tuple((var.aval, var in self.headers) for var in variables)
+        return types, self.part().fingerprint(fingerprints, variables)
 
 
 class Updates:
