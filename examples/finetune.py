@@ -16,7 +16,6 @@ import finetune_files as files
 import gpt2
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -28,30 +27,26 @@ import optx_safe
 LENGTH, BATCH, MICRO_BATCHES, HELD_OUT, PEAK_RATE, SAVE_EVERY = 128, 4, 2, 16, 1e-4, 10
 
 
-def recipe(model: Model, steps: int, plain: bool) -> tuple[Any, Callable[..., Any]]:
+def recipe(model: Model, steps: int, plain: bool, is_older: bool) -> tuple[Any, Callable[..., Any]]:
     """The optimizer, and a step that returns the parameters, the state and what to log."""
     rate = optax.warmup_cosine_decay_schedule(PEAK_RATE / 10, PEAK_RATE, steps // 10, steps)
     adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.01))(rate)
+    loss = functools.partial(model.family.loss, config=model.config)
     # Micro-batches are summed in float32.
     halved = functools.partial(
         optx_safe.mixed_precision, residual_dtype=jnp.int8, grad_dtype=jnp.float32
     )
-
-    if model.family is llama and not plain:
+    if not plain and not (is_older and model.family is gpt2):
         tx = halved(optx_safe.quantize_state(adamw))
-        parts = (
-            functools.partial(f, config=model.config)
-            for f in (llama.before, llama.layer, llama.after)
-        )
-        return tx, optx_safe.layerwise_step(
-            tx, *parts, count=MICRO_BATCHES, weight=gpt2.targets, max_norm=1.0
+        return tx, optx_safe.train_step(
+            tx, loss, count=MICRO_BATCHES, weight=gpt2.targets, max_norm=1.0, donate=True
         )
 
     tx = optax.chain(optax.snapshot("norm", optax.tree.norm), optax.clip_by_global_norm(1.0), adamw)
-    if not plain:
+    if not plain:  # An older GPT-2 run resumes with the optimizer whose state it saved.
         tx = halved(optx_safe.skip_spikes(optx_safe.quantize_state(tx), window=16))
-    loss = functools.partial(model.family.loss, config=model.config)
 
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, Any]]:
         value, grads = optx_safe.microbatched_grad(loss, MICRO_BATCHES, weight=gpt2.targets)(
             params, batch
@@ -88,11 +83,16 @@ def checkpoints(out: Path, largest_array: int) -> ocp.CheckpointManager:
 
 
 def train(
-    model: Model, rows: files.Rows, steps: int, out: Path, plain: bool, save_every: int
+    model: Model,
+    rows: files.Rows,
+    steps: int,
+    out: Path,
+    plain: bool,
+    is_older: bool,
+    save_every: int,
 ) -> tuple[Any, Any]:
     """The parameters, and as much of the state as `full_precision` needs."""
-    tx, step = recipe(model, steps, plain)
-    step = jax.jit(step, donate_argnums=(0, 1))
+    tx, step = recipe(model, steps, plain, is_older)
 
     def start(weights: Any) -> tuple[Any, Any]:
         params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
@@ -153,13 +153,13 @@ def main(
     content, saved = files.read_text(text), files.saved_settings(out)
     # Older runs recorded less, and resume as they began.
     by_line = saved is not None and "copy of the model" not in saved
-    trust_tying = saved is not None and "tying" not in saved
-    source = open_model(model, trust_tying=trust_tying)
+    is_older = saved is not None and "tying" not in saved
+    source = open_model(model, trust_tying=is_older)
     digest = hashlib.sha256(content.encode()).hexdigest()
     settings = {"model": model, "text": digest, "number of steps": steps, "precision": plain}
     if not by_line:
         settings["copy of the model"] = source.digest()
-    if not trust_tying:
+    if not is_older:
         settings["tying"] = source.config.tie_word_embeddings
 
     length = min(LENGTH, source.config.max_position_embeddings) + 1
@@ -176,7 +176,9 @@ def main(
 
     before, unfinished = held_out_loss(source, held_out), out / "model.partial"
     shutil.rmtree(unfinished, ignore_errors=True)
-    source.export(true_weights(*train(source, rows, steps, out, plain, save_every)), unfinished)
+    source.export(
+        true_weights(*train(source, rows, steps, out, plain, is_older, save_every)), unfinished
+    )
     after = held_out_loss(open_model(str(unfinished)), held_out)
     if not math.isfinite(after):
         shutil.rmtree(unfinished)

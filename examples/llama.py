@@ -1,4 +1,4 @@
-"""The Llama family as the three functions of `layerwise_step`, with its layers stacked.
+"""The Llama family as pure functions, with its layers stacked.
 
 Names and layouts are those of Hugging Face's files, so a matrix is (outputs, inputs).
 """
