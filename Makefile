@@ -83,10 +83,10 @@ figures: $(VENV)/.has-bench
 
 # Uses the JAX in $(VENV). PINS='"jax[cuda13]"' or '"jax[tpu]"' installs one for an accelerator.
 device: $(VENV)/.has-device
+	$(if $(PINS),$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS))
 	$(BIN)/python -m benchmarks.device
 
-# About 5 GB of packages, on Linux. Either compiler is enough. It runs with no network.
+# About 4 GB of packages, on Linux with Python 3.12 or newer. It runs with no network.
 compilers:
-	-$(MAKE) .venv-compilers/.has-cuda VENV=.venv-compilers PINS="'$(COMPILERS_JAX)'"
-	-$(MAKE) .venv-compilers/.has-tpu VENV=.venv-compilers PINS="'$(COMPILERS_JAX)'"
-	unshare --map-root-user --net .venv-compilers/bin/python -m benchmarks.compilers --write
+	$(MAKE) .venv-compilers/.has-cuda VENV=.venv-compilers PINS="'$(COMPILERS_JAX)'"
+	unshare --map-root-user --net .venv-compilers/bin/python -m benchmarks.compilers --write $(ARGS)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import (
+    any_model,
     finetuning,
     half_precision,
     headlines,
@@ -22,6 +23,8 @@ def main() -> None:
     tables = {
         "steps": lambda: steps.run(arguments.write),
         "peaks": whole_step.peaks,
+        "any-model": any_model.peaks,
+        "direct-call": any_model.direct_call,
         "whole-steps": whole_step.times,
         "held": recipes.held_by_optimizer,
         "real-gradients": real_gradients.run,

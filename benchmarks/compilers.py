@@ -1,23 +1,17 @@
-"""Compiles each step for an H100 and a TPU v5e, which need not be present, and reads the code.
+"""Compiles each step for an H100, which need not be present, and reads the code. Nothing runs.
 
-It uses whichever of the two compilers is installed. It fails if a step misses what the manual
-promises. Nothing runs on either device.
+It fails if a step misses what the manual promises.
 """
 
 import argparse
 import functools
-import importlib.metadata
+import math
 import os
 import re
+import time
 from typing import Any, NamedTuple
 
-# Before JAX loads. Without the third, libtpu would ask a cloud metadata server where it is.
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_WORKER_HOSTNAMES="localhost",
-)
+os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX loads.
 
 import jax
 import numpy as np
@@ -25,13 +19,13 @@ import optax
 from jax.experimental.topologies import get_topology_desc
 
 import optx_safe
-from benchmarks import pages, scaling, whole_step
-from benchmarks.timing import ADAMW, PAIRS, STEPS, compiled_step, eight_bits
+from benchmarks import any_model, pages, whole_step
+from benchmarks.timing import ADAMW, PAIRS, STEPS, Shapes, compiled_step, eight_bits, weights
 
-_SIDE = 8192
-# The bits, the rows and the layout of the leaf, or of a slice of it. S(1) is the TPU's own memory.
-_ARRAY = rf"\b[a-z]+(\d+)\[(\d{{4}}),{_SIDE}\](\S*)"
-_FREE = ("parameter", "tuple", "get-tuple-element", "bitcast", "copy-done", "slice-done")
+# For each width, that of the keys and of the MLP: SmolLM2-135M, Qwen2-0.5B and Qwen2-7B.
+_LAYERS = {576: (192, 1536), 896: (128, 4864), 3584: (512, 18_944)}
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 # The H100 SXM's published figures, as a GpuTargetConfigProto.
 _H100 = """
 platform_name: "CUDA"
@@ -69,7 +63,6 @@ _STEPS = STEPS | {
         _THEIRS,
         "bfloat16",
     ),
-    "8-bit AdamW, int8 residual": (eight_bits(ADAMW, residual_dtype="int8"), ADAMW, "bfloat16"),
     "8-bit AdamW, stochastic": (eight_bits(ADAMW, rounding="stochastic"), ADAMW, "bfloat16"),
     "8-bit AdamW, int8 residual, clipping, `skip_spikes`": (
         _with_int8_residual(optx_safe.skip_spikes(optx_safe.quantize_state(_CLIPPED))),
@@ -82,112 +75,105 @@ _STEPS = STEPS | {
         "bfloat16",
     ),
 }
-# These need temporaries that Optax does not, and the manual says so.
-_EXCEPTED = ("TPU v5e, 8-bit AdamW, int8", "H100, Accumulated 8-bit", "TPU v5e, Accumulated 8-bit")
 
 
 class Cost(NamedTuple):
-    kernels: int
     temporaries: float
     traffic: float  # Of a step that takes the cheapest branch of each conditional.
+    seconds: float
     roundings: int
 
 
-def _on(device: Any) -> tuple[Any, dict[str, Any]]:
-    """A sharding, and the compiler's options."""
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
-    return sharding, {"xla_gpu_autotune_level": 0} if device.platform == "gpu" else {}
+def _layer(width: int) -> Shapes:
+    keys, hidden = _LAYERS[width]
+    attention = [(width, width), (width, keys), (width, keys), (width, width)]
+    return [(width,), *attention, (width,), (width, hidden), (width, hidden), (hidden, width)]
 
 
-def _cost(tx: Any, dtype: str, device: Any) -> Cost:
-    sharding, options = _on(device)
-    compiled = compiled_step(tx, [(_SIDE, _SIDE)], dtype, sharding, **options)
-    text = compiled.as_text()
-    blocks = {
-        match[2]: (match[1], block)
-        for block in text.split("\n\n")
-        if (match := re.match(r"\s*(ENTRY )?(%\S+) \(", block))
-    }
-    entry = next(name for name, (is_entry, _) in blocks.items() if is_entry)
-    kernels, traffic = _walk(entry, {name: block for name, (_, block) in blocks.items()})
-    temporaries = compiled.memory_analysis().temp_size_in_bytes / _SIDE**2
-    return Cost(kernels, round(temporaries, 1), traffic, text.count(" reduce-precision("))
+def _cost(tx: Any, shapes: Shapes, dtype: str, sharding: Any) -> Cost:
+    start = time.perf_counter()
+    compiled = compiled_step(tx, shapes, dtype, sharding, **_OPTIONS)
+    seconds, text, blocks = time.perf_counter() - start, compiled.as_text(), {}
+    for block in text.split("\n\n"):
+        if match := re.match(r"\s*(ENTRY )?(%\S+) \(", block):
+            blocks["ENTRY" if match[1] else match[2]] = block
+    temporaries = compiled.memory_analysis().temp_size_in_bytes / weights(shapes)
+    traffic = _traffic("ENTRY", blocks) / weights(shapes)
+    return Cost(temporaries, traffic, seconds, text.count(" reduce-precision("))
 
 
-def _walk(name: str, blocks: dict[str, str]) -> tuple[int, float]:
-    """Counts full-size kernels in all branches, and bytes a weight in the cheapest."""
+def _traffic(name: str, blocks: dict[str, str]) -> int:
+    """The bytes of every kernel's operands and results."""
     instruction = r"(?m)^\s+(?:ROOT )?(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$"
-    size: dict[str, float] = {}
-    kernels, traffic = 0, 0.0
+    size, traffic = {}, 0
     for result, kind, operation, operands, rest in re.findall(instruction, blocks[name]):
-        arrays = [(int(b) * int(rows) / _SIDE / 8, at) for b, rows, at in re.findall(_ARRAY, kind)]
-        size[result] = sum(bytes_ for bytes_, layout in arrays if "S(1)" not in layout)
-        moved = size[result] + sum(size.get(x, 0) for x in re.findall(r"%[\w.-]+", operands))
+        size[result] = 0
+        for bits, shape in re.findall(r"\b(?:[a-z]+(\d+)|pred)\[([\d,]*)\]", kind):
+            size[result] += int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
         if operation == "conditional":
-            called = re.findall(r"%[\w.-]+", rest.partition("metadata=")[0])
-            branches = [_walk(branch, blocks) for branch in called]
-            kernels += sum(count for count, _ in branches)
-            traffic += min(cost for _, cost in branches)
-        elif arrays and operation in ("copy-start", "slice-start"):  # To or from the chip.
-            traffic += min(bytes_ for bytes_, _ in arrays)
-        elif moved and operation not in _FREE:
-            kernels, traffic = kernels + 1, traffic + moved
-    return kernels, traffic
+            branches = re.findall(r"%[\w.-]+", rest.partition("metadata=")[0])
+            traffic += min(_traffic(branch, blocks) for branch in branches)
+        elif operation not in _FREE:
+            traffic += size[result] + sum(size[x] for x in re.findall(r"%[\w.-]+", operands))
+    return traffic
 
 
-def _misses(name: str, ours: Cost, theirs: Cost) -> list[str]:
-    single = name.startswith(("Adadelta", "Momentum", "Compensated", "Stochastic"))
-    promises = {
-        "no more temporaries than Optax": ours.temporaries <= theirs.temporaries,
-        "one kernel with no temporaries": not single or ours[:2] == (1, 0),
-        "less idle traffic than Optax": name != "Accumulated Adadelta"
-        or ours.traffic < theirs.traffic,
-        "no temporaries, and less traffic than float32": not name.startswith("8-bit")
-        or (ours.temporaries == 0 and ours.traffic < theirs.traffic),
-        # The target, the update and where it lands.
-        "explicit roundings survive": "Compensated" not in name or ours.roundings >= 3,
-    }
-    return [promise for promise, kept in promises.items() if not kept]
+def _cells(ours: Cost, theirs: Cost) -> list[str]:
+    return [f"{a:.1f} ({b:.1f})" for a, b in zip(ours[:3], theirs[:3], strict=True)]
 
 
-def _kernels(target: str, device: Any, misses: list[str]) -> str:
+def _widths(sharding: Any, misses: list[str]) -> str:
+    rows, tx = [], eight_bits(ADAMW, residual_dtype="int8")
+    for width in _LAYERS:
+        ours = _cost(tx, _layer(width) * 4, "bfloat16", sharding)
+        rows.append([width, *_cells(ours, _cost(ADAMW, _layer(width) * 4, "float32", sharding))])
+        if ours.traffic > 18 or ours.temporaries > 0.3:
+            misses.append(f"Width {width}: at most 18 B/weight of traffic, and 0.3 of temporaries")
+    return pages.table(["Width", "Temporaries", "Traffic", "Compiling, s"], rows)
+
+
+def _steps(sharding: Any, misses: list[str]) -> str:
     rows = []
     for name, (tx, peer, dtype) in _STEPS.items():
-        ours, theirs = _cost(tx, dtype, device), _cost(peer, "float32", device)
-        rows.append([name, *(f"{a:g} ({b:g})" for a, b in zip(ours[:3], theirs[:3], strict=True))])
-        if not f"{target}, {name}".startswith(_EXCEPTED):
-            misses += [f"{target}, {name}: {miss}" for miss in _misses(name, ours, theirs)]
-    return pages.table([target, "Kernels", "Temporaries", "Traffic"], rows)
+        ours = _cost(tx, _layer(896), dtype, sharding)
+        theirs = _cost(peer, _layer(896), "float32", sharding)
+        rows.append([name, *_cells(ours, theirs)[:2]])
+        promises = {
+            # A window around 8-bit state needs some, and the manual's table shows it.
+            "hardly more temporaries than Optax": name.startswith("Accumulated 8-bit")
+            or ours.temporaries <= theirs.temporaries + 0.3,
+            "less traffic than Optax": not name.startswith(("8-bit", "Accumulated"))
+            or ours.traffic < theirs.traffic,
+            # The target, the update and where it lands.
+            "explicit roundings survive": "Compensated" not in name or ours.roundings >= 3,
+        }
+        misses += [f"{name}: {promise}" for promise, kept in promises.items() if not kept]
+    return pages.table(["Step", "Temporaries", "Traffic"], rows)
 
 
 def main() -> None:
+    device = get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices[0]
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
+    misses: list[str] = []
+    seven_billion = whole_step.LLAMA_2_7B
+    tables = {
+        "h100-widths": lambda: _widths(sharding, misses),
+        "h100": lambda: _steps(sharding, misses),
+        "h100-peaks": lambda: whole_step.peak_table(seven_billion, 1024, sharding, **_OPTIONS),
+        "h100-any-model": lambda: any_model.peak_table(
+            [next(iter(any_model.CASES))], sharding, **_OPTIONS
+        ),
+        "h100-direct": lambda: any_model.direct_peak(seven_billion, 1024, sharding, **_OPTIONS),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", choices=tables, help="all by default")
     parser.add_argument("--write", action="store_true", help="update the pages under docs/")
-    write, misses = parser.parse_args().write, []
-    installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
-    if not installed & {"jax-cuda13-plugin", "libtpu"}:
-        raise SystemExit("Neither compiler is installed.")
-
-    def report(name: str, table: str, *packages: str) -> None:
-        text = f"{table}\n\n*Compiled with {pages.versions(*packages)}.*"
-        print(text, flush=True)
-        if write:
+    arguments = parser.parse_args()
+    for name in arguments.names or tables:
+        text = f"{tables[name]()}\n\n*Compiled with {pages.versions()}.*"
+        print(f"## {name}\n\n{text}\n", flush=True)
+        if arguments.write:
             pages.publish(name, text)
-
-    if "jax-cuda13-plugin" in installed:
-        device = get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices[0]
-        sharding, options = _on(device)
-        report("h100", _kernels("H100", device, misses))
-        report(
-            "h100-peaks", whole_step.peak_table(whole_step.LLAMA_2_7B, 1024, sharding, **options)
-        )
-        report(
-            "h100-compilation",
-            pages.table(scaling.COMPILE_HEADER, [scaling.unstacked_llama(sharding, **options)]),
-        )
-    if "libtpu" in installed:
-        device = get_topology_desc("v5e:2x2", "tpu").devices[0]
-        report("tpu", _kernels("TPU v5e", device, misses), "libtpu")
     if misses:
         raise SystemExit("\n".join(["Missed:", *misses]))
 

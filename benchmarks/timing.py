@@ -3,7 +3,9 @@
 import functools
 import math
 import random
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -99,6 +101,12 @@ def peak_bytes(memory: Any) -> int:
     """From a compiled step's `memory_analysis()`."""
     fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes
+
+
+def process_peak() -> int:
+    """In bytes, which macOS counts. Linux counts kilobytes."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def repeat(step: Any, carry: Any, data: Any, calls: int, steps_per_call: int = 1) -> Runner:

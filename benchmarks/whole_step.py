@@ -21,7 +21,7 @@ LLAMA_60M = llama.Config(8192, 512, 1536, 15, 8)
 
 class Recipe(NamedTuple):
     rounding: dict[str, Any] | None  # `None` is float32 Optax.
-    layerwise: bool
+    step: str  # "ordinary", "train_step" or "layerwise_step".
     parts: int  # Micro-batches.
     clips: bool
 
@@ -32,18 +32,19 @@ class Recipe(NamedTuple):
 
 _INT8, _STOCHASTIC = {"residual_dtype": "int8"}, {"rounding": "stochastic"}
 RECIPES = {
-    "Float32 Optax": Recipe(None, False, 4, True),
-    "Int8 residual, ordinary step": Recipe(_INT8, False, 4, True),
-    "Int8 residual, `layerwise_step`": Recipe(_INT8, True, 4, True),
-    "Float32 Optax, one batch, no clipping": Recipe(None, False, 1, False),
-    "Int8 residual, `layerwise_step`, one batch, no clipping": Recipe(_INT8, True, 1, False),
-    "Stochastic, `layerwise_step`, one batch, no clipping": Recipe(_STOCHASTIC, True, 1, False),
+    "Float32 Optax": Recipe(None, "ordinary", 4, True),
+    "Int8 residual, ordinary step": Recipe(_INT8, "ordinary", 4, True),
+    "Int8 residual, `train_step`": Recipe(_INT8, "train_step", 4, True),
+    "Int8 residual, `layerwise_step`": Recipe(_INT8, "layerwise_step", 4, True),
+    "Float32 Optax, one batch, no clipping": Recipe(None, "ordinary", 1, False),
+    "Int8 residual, `train_step`, one batch, no clipping": Recipe(_INT8, "train_step", 1, False),
+    "Stochastic, `train_step`, one batch, no clipping": Recipe(_STOCHASTIC, "train_step", 1, False),
 }
 
 
 def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
     """The optimizer, and the jitted step, which returns the parameters and the state."""
-    clips_inside = recipe.clips and not recipe.layerwise
+    clips_inside = recipe.clips and recipe.step == "ordinary"
     tx = optax.chain(optax.clip_by_global_norm(1.0), ADAMW) if clips_inside else ADAMW
     if recipe.rounding is not None:
         summed = {"grad_dtype": "float32"} if recipe.parts > 1 else {}
@@ -54,11 +55,12 @@ def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
     )
 
     def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
-        if recipe.layerwise:
-            settings: Any = {"count": recipe.parts, "max_norm": 1.0 if recipe.clips else None}
-            return optx_safe.layerwise_step(tx, before, layer, after, **settings)(
-                params, state, rows
-            )[:2]
+        settings: Any = {"count": recipe.parts, "max_norm": 1.0 if recipe.clips else None}
+        if recipe.step == "train_step":
+            return optx_safe.train_step(tx, loss, **settings)(params, state, rows)[:2]
+        if recipe.step == "layerwise_step":
+            whole = optx_safe.layerwise_step(tx, before, layer, after, **settings)
+            return whole(params, state, rows)[:2]
         if recipe.parts > 1:
             return advance(
                 tx, params, state, optx_safe.microbatched_grad(loss, recipe.parts)(params, rows)[1]
@@ -123,10 +125,10 @@ def runner(recipe: Recipe) -> Runner:
 
 def times() -> str:
     recipes = {
-        "Float32 Optax": Recipe(None, False, 1, False),
-        "Int8 residual, ordinary step": Recipe(_INT8, False, 1, False),
-        "Int8 residual, `layerwise_step`": Recipe(_INT8, True, 1, False),
-        "The same with `max_norm`": Recipe(_INT8, True, 1, True),
+        "Float32 Optax": Recipe(None, "ordinary", 1, False),
+        "Int8 residual, ordinary step": Recipe(_INT8, "ordinary", 1, False),
+        "Int8 residual, `train_step`": Recipe(_INT8, "train_step", 1, False),
+        "The same with `max_norm`": Recipe(_INT8, "train_step", 1, True),
     }
     ms = interleaved({name: runner(recipe) for name, recipe in recipes.items()}, rounds=5)
     rows = [[name, f"{t / 1e3:.2f}", f"{t / ms['Float32 Optax']:.2f}"] for name, t in ms.items()]
