@@ -15,8 +15,8 @@ from optx_safe._base.differences import Row, tree_rows
 from optx_safe._base.dtypes import dtype_of, is_half, is_key, is_trainable, widened
 from optx_safe._base.errors import message
 from optx_safe._base.trees import Tree, flatten, path_name, path_names, trainable
-from optx_safe._contract.expected_grads import abstract_grads
 from optx_safe._inner.inner import Inner
+from optx_safe._inspection.expected_grads import abstract_grads
 from optx_safe._numerics import codes
 from optx_safe._stages import walk
 

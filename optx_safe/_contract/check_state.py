@@ -8,7 +8,8 @@ from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Tree, abstract_call, path_name
 from optx_safe._contract import checks
 from optx_safe._contract.wordings import STATE
-from optx_safe._stages import ownership, walk
+from optx_safe._inspection import ownership
+from optx_safe._stages import walk
 
 _WHO = "check_state"
 _RESTORED = STATE._replace(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx_safe._base import keywords
 from optx_safe._base.dtypes import (
     NOT_AN_ARRAY,
     Dtype,
@@ -22,10 +23,10 @@ from optx_safe._base.dtypes import (
     widened,
 )
 from optx_safe._base.errors import DtypeError, StructureError, message
+from optx_safe._base.keywords import Keywords
 from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
-from optx_safe._contract import checks, keywords, sparse
+from optx_safe._contract import checks, sparse
 from optx_safe._contract.checks import ErrorWording
-from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.wordings import DECLARED_GRADS, GRADS, PARAMS, STATE
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update

@@ -26,14 +26,15 @@ from optx_safe._base.trees import (
     trainable,
 )
 from optx_safe._contract import sparse
-from optx_safe._contract.expected_grads import abstract_grads, differentiated
 from optx_safe._contract.step import is_absent
-from optx_safe._diagnostics import dry_run, measure, schedules
 from optx_safe._diagnostics import findings as wording
+from optx_safe._diagnostics import measure
 from optx_safe._diagnostics.entries import Finding, Leaf
 from optx_safe._diagnostics.report import Report
 from optx_safe._inner.inner import Inner
-from optx_safe._stages import order, ownership, walk
+from optx_safe._inspection import dry_run, ownership, schedules
+from optx_safe._inspection.expected_grads import abstract_grads, differentiated
+from optx_safe._stages import order, walk
 
 _WORTH_NARROWING = 4096
 

@@ -18,9 +18,9 @@ from optx_safe._base.dtypes import (
     widened,
 )
 from optx_safe._base.trees import Leaves, Tree, abstract_call, flatten, trainable, widen
-from optx_safe._contract.expected_grads import abstract_grads, differentiated
 from optx_safe._diagnostics import findings as wording
 from optx_safe._diagnostics.entries import Finding, Leaf
+from optx_safe._inspection.expected_grads import abstract_grads, differentiated
 from optx_safe._stages import walk
 
 _LOST_ENOUGH = 0.5

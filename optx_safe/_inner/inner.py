@@ -21,9 +21,9 @@ from optx_safe._contract.checks import ErrorWording
 from optx_safe._contract.step import LeafStep, Step
 from optx_safe._contract.wordings import STATE
 from optx_safe._inner.sitting_out import SittingOut
+from optx_safe._inspection import ownership
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
-from optx_safe._stages import ownership
 
 _FIX_THE_STAGE = "The inputs were sound; the fault is in this stage."
 _WIDEN_THE_STAGE = (

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx_safe._base import keywords
 from optx_safe._base.trees import Leaves, Tree, key_paths
-from optx_safe._contract import keywords
 from optx_safe._contract.step import LeafStep, Step
+from optx_safe._inspection import ownership
 from optx_safe._numerics import devices, marks
 from optx_safe._numerics.kernels import idle_update
-from optx_safe._stages import ownership, walk
+from optx_safe._stages import walk
 from optx_safe._stages.buffers import buffers
 
 

@@ -14,13 +14,13 @@ from optx_safe._base.errors import ShapeError, WideStateWarning, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
 from optx_safe._contract import sparse
-from optx_safe._contract.expected_grads import check_wrapped_step
 from optx_safe._contract.step import LeafStep, Step, checked_state
-from optx_safe._inner import joins
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
+from optx_safe._inspection import joins, ownership
+from optx_safe._inspection.expected_grads import check_wrapped_step
 from optx_safe._numerics import rows
-from optx_safe._stages import conflicts, ownership
+from optx_safe._stages import conflicts
 from optx_safe._states import RowSparseState
 
 _WHO = "row_sparse"

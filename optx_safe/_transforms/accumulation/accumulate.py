@@ -11,10 +11,10 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optx_safe._base import hyperparams as hyper
+from optx_safe._base import keywords
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import BOOL, INT32, from_record, scalar_dtype, storage_dtype
 from optx_safe._base.trees import Tree, record_of
-from optx_safe._contract import keywords
 from optx_safe._contract.step import WIDEST_FLOAT, LeafStep, check_step, checked_state
 from optx_safe._inner import flushing, sitting_out
 from optx_safe._inner.inner import Inner

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import INT32, Dtype
+from optx_safe._base.keywords import checked_flag, checked_weight
 from optx_safe._base.rows import is_rows
 from optx_safe._base.trees import Leaves
-from optx_safe._contract.keywords import checked_flag, checked_weight
 from optx_safe._numerics import marks, rows
 from optx_safe._numerics.kernels import leaf_kernel
 

@@ -15,9 +15,9 @@ from optx_safe._base.dtypes import FLOAT32, dtype_of, is_trainable, shape_of, wi
 from optx_safe._base.errors import WideStateWarning, message
 from optx_safe._base.trees import Path, Tree, flatten, path_name
 from optx_safe._contract.step import Step
+from optx_safe._inspection import must_stay_wide, ownership
 from optx_safe._numerics import codes
-from optx_safe._stages import ownership, walk
-from optx_safe._transforms.quantize_state import must_stay_wide
+from optx_safe._stages import walk
 
 
 class StatePath(tuple[Any, ...]):

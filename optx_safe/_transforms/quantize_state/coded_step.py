@@ -11,10 +11,11 @@ from optx_safe._base.dtypes import is_traced
 from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
+from optx_safe._inspection import ownership
 from optx_safe._numerics import codes, devices
 from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._numerics.noise import Seeds
-from optx_safe._stages import ownership, walk
+from optx_safe._stages import walk
 
 
 def update(

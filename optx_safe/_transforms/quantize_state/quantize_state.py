@@ -24,12 +24,12 @@ from optx_safe._contract.step import LeafStep, Step
 from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
+from optx_safe._inspection.must_stay_wide import FORMATS
 from optx_safe._numerics import codes, noise
 from optx_safe._stages import walk
 from optx_safe._states import QuantizedState
 from optx_safe._transforms.quantize_state import coded_step
 from optx_safe._transforms.quantize_state.choice import Choice
-from optx_safe._transforms.quantize_state.must_stay_wide import FORMATS
 
 _WHO = "quantize_state"
 _UINT32 = jnp.dtype("uint32")

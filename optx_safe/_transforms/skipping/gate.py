@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optx_safe._base import keywords
 from optx_safe._base.dtypes import cast, is_traced, scalar_dtype
 from optx_safe._base.trees import Leaves, Tree
-from optx_safe._contract import keywords
 from optx_safe._contract.step import LeafStep, Step
 from optx_safe._inner import flushing
 from optx_safe._inner.inner import Inner

@@ -16,16 +16,15 @@ from optx_safe._base.dtypes import cast
 from optx_safe._base.errors import message
 from optx_safe._base.trees import Tree, TreeDef, abstract_call, path_names, record_of
 from optx_safe._contract.check_state import check_state
-from optx_safe._contract.expected_grads import check_wrapped_step, grad_dtypes
-from optx_safe._inner import joins
 from optx_safe._inner.inner import Inner
+from optx_safe._inspection import joins, ownership
+from optx_safe._inspection.expected_grads import check_wrapped_step, grad_dtypes
 from optx_safe._programs import flow
 from optx_safe._programs.fingerprint import Fingerprints
 from optx_safe._programs.inlining import inlined
 from optx_safe._programs.part import SMALL, Part, Request
 from optx_safe._programs.program import Program, Var
 from optx_safe._programs.slicing import WHOLE, is_sharded
-from optx_safe._stages import ownership
 from optx_safe._states import GuardState
 
 _ORDINARY = "use the ordinary step, with microbatched_grad."

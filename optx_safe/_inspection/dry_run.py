@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx_safe._base import keywords
 from optx_safe._base.dtypes import dtype_of, is_half, is_traced, is_trainable, shape_of, widened
 from optx_safe._base.trees import Path, Tree, by_path, path_name
-from optx_safe._contract import keywords
-from optx_safe._contract.expected_grads import abstract_grads
 from optx_safe._diagnostics import findings as wording
 from optx_safe._diagnostics.entries import Finding
-from optx_safe._stages import ownership, walk
+from optx_safe._inspection import ownership
+from optx_safe._inspection.expected_grads import abstract_grads
+from optx_safe._stages import walk
 from optx_safe._stages.stage import Stage
 
 _LARGE_SCALE = 2.0**15  # Gradients of at most 1 still fit float16.

@@ -14,9 +14,9 @@ import numpy as np
 from optx_safe._base.trees import Tree, flatten, key_paths, split_arrays
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
+from optx_safe._inspection import ownership
 from optx_safe._programs.graph import Graph, Node, Trace
 from optx_safe._programs.program import Var
-from optx_safe._stages import ownership
 
 # To learn whether rows are joined, give a leaf this many. It is a prime that no model's sizes
 # have, so a value still has those rows if it divides its size.

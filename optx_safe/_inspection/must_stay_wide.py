@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optx_safe._base.trees import Tree, split_arrays
-from optx_safe._inner import joins
+from optx_safe._inspection import joins
 from optx_safe._programs.graph import Graph, Node, Trace
 from optx_safe._programs.program import Var
 

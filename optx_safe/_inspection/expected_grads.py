@@ -7,10 +7,11 @@ import optax
 import optax.contrib
 
 from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_trainable, shape_of
+from optx_safe._base.keywords import Keywords
 from optx_safe._base.trees import Path, Tree, by_path, flatten
-from optx_safe._contract.keywords import Keywords
 from optx_safe._contract.step import Step, check_step
-from optx_safe._stages import ownership, walk
+from optx_safe._inspection import ownership
+from optx_safe._stages import walk
 
 
 def grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dtype]:

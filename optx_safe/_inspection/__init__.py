@@ -1,0 +1,1 @@
+"""Every question about what another optimizer does."""
