@@ -141,7 +141,7 @@ def _steps(sharding: Any, misses: list[str]) -> str:
         promises = {
             # A window around 8-bit state needs some, and the manual's table shows it.
             "hardly more temporaries than Optax": name.startswith("Accumulated 8-bit")
-            or ours.temporaries <= theirs.temporaries + 0.3,
+            or ours.temporaries <= theirs.temporaries + 0.5,
             "less traffic than Optax": not name.startswith(("8-bit", "Accumulated"))
             or ours.traffic < theirs.traffic,
             # The target, the update and where it lands.

@@ -113,7 +113,7 @@ class _EncoderDecoder(nn.Module):
             _Layer,
             variable_axes={"params": self.axis},
             split_rngs={"params": True},
-            in_axes=nn.broadcast,
+            in_axes=nn.broadcast,  # pyright: ignore[reportArgumentType]
             length=10,
         )
         memory, _ = layers(self.dtype)(table(source), None)

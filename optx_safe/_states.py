@@ -12,8 +12,15 @@ import jax
 from optx_safe._base.by_value import public_path
 from optx_safe._base.dtypes import Record
 from optx_safe._base.trees import Tree
-from optx_safe._stages import conflicts
-from optx_safe._stages.stage import Rounding, Skipping, Stage, Window
+from optx_safe._stages.stage import (
+    ROUNDING_INSIDE,
+    SKIP_OUTSIDE,
+    WINDOW_INSIDE,
+    Rounding,
+    Skipping,
+    Stage,
+    Window,
+)
 
 
 class ScaleByAdadeltaState(NamedTuple):
@@ -87,7 +94,7 @@ class AccumulateState(NamedTuple):
             window=Window(
                 "acc_grads", self.mini_step, obeys_keywords=True, weight=self.total_weight
             ),
-            conflicts=(conflicts.ROUNDING_INSIDE,),
+            conflicts=(ROUNDING_INSIDE,),
             metrics=lambda: {
                 "steps": self.gradient_step,
                 "window_fill": self.mini_step,
@@ -176,7 +183,7 @@ class LossScalingState(NamedTuple):
             dtypes=self.dtypes,
             ran=lambda: self.inner_ran,
             skipping=Skipping(loss_scale="scale"),
-            conflicts=(conflicts.ROUNDING_INSIDE, conflicts.SKIP_OUTSIDE),
+            conflicts=(ROUNDING_INSIDE, SKIP_OUTSIDE),
             metrics=lambda: {"loss_scale": self.scale, "skipped": self.total_notfinite},
         )
 
@@ -249,5 +256,5 @@ class RowSparseState(NamedTuple):
             inner="inner_state",
             dtypes=self.dtypes,
             view="rows",
-            conflicts=(conflicts.WINDOW_INSIDE,),
+            conflicts=(WINDOW_INSIDE,),
         )

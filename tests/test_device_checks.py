@@ -31,7 +31,7 @@ BREAKS = {
     "bfloat16, int8 residual": NO_RESIDUAL,
     "bfloat16, stochastic": ("_numerics.noise.uniform", lambda f: lambda *xs: 0.9 * f(*xs)),
     "float16": NO_RESIDUAL,
-    "loss scaling": ("_transforms.skipping.nonfinite._all_finite", lambda _: lambda _: True),
+    "loss scaling": ("_transforms.skipping.skip_nonfinite._all_finite", lambda _: lambda _: True),
     "8-bit state": ("_numerics.noise.dither", lambda f: lambda *xs: 0 * f(*xs)),
     "8-bit state, small gradients": (
         "_numerics.codes.header_for",

@@ -117,7 +117,7 @@ def _snapshot(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _recipe_of(tx: Any) -> Recipe | None:
+def recipe_of(tx: Any) -> Recipe | None:
     """The call that built `tx`, unless someone has since replaced one of its functions."""
     functions = tx if isinstance(tx, tuple) else (tx.init, tx.update)
     first, *others = (getattr(function, "recipe", None) for function in functions)
@@ -126,7 +126,7 @@ def _recipe_of(tx: Any) -> Recipe | None:
 
 def describe(tx: Any) -> str:
     """Our own call, or the name of the function that built anyone else's transformation."""
-    if recipe := _recipe_of(tx):
+    if recipe := recipe_of(tx):
         return repr(recipe)
     name = getattr(tx.update, "__qualname__", type(tx).__name__)
     return f"{name.partition('.')[0]}(...)"

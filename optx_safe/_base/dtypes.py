@@ -46,6 +46,12 @@ def as_array(leaf: Any) -> Any:
     return leaf if kept else jnp.asarray(leaf)
 
 
+def strong(leaf: Any) -> Any:
+    """A weak type would change in the first step, and so have the second one traced again."""
+    is_concrete = is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct)
+    return jnp.asarray(leaf, dtype_of(leaf)) if is_concrete and jax.typeof(leaf).weak_type else leaf
+
+
 def cast(leaf: Any, dtype: Dtype) -> Any:
     if leaf is None or leaf.dtype == dtype:
         return leaf

@@ -7,7 +7,7 @@ from optx_safe._base.dtypes import from_record
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Tree, abstract_call, path_name
 from optx_safe._contract import checks
-from optx_safe._contract.wordings import STATE
+from optx_safe._contract.checks import STATE
 from optx_safe._inspection import ownership
 from optx_safe._stages import walk
 

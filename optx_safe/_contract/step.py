@@ -26,10 +26,11 @@ from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.keywords import Keywords
 from optx_safe._base.trees import Leaves, Shape, Tree, TreeDef, flatten, key_paths, path_names
 from optx_safe._contract import checks, sparse
-from optx_safe._contract.checks import ErrorWording
-from optx_safe._contract.wordings import DECLARED_GRADS, GRADS, PARAMS, STATE
+from optx_safe._contract.checks import DECLARED_GRADS, GRADS, PARAMS, STATE, ErrorWording
+from optx_safe._inspection import expected_grads
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
+from optx_safe._stages import walk
 from optx_safe._stages.buffers import buffers
 from optx_safe._stages.order import check_order
 from optx_safe._stages.stage import Stage
@@ -240,6 +241,21 @@ def check_step(
             leaves[i] = dataclasses.replace(leaf, grad=as_array(leaf.given))
     step = Step(who, state.stage(), treedef, leaves, params is not None, extra_args)
     return _with_zeros_for_windows(step, state)
+
+
+def check_wrapped_step(
+    who: str, grads: Tree, state: Any, params: Tree | None, extra_args: Keywords
+) -> Step:
+    """`check_step` for a wrapper that hands gradients on as they are."""
+    dtypes, (given, treedef) = from_record(state.dtypes), flatten(grads)
+    expected = None
+    if walk.rounding_stages(state) and len(given) == len(dtypes):
+        like = [jax.ShapeDtypeStruct((), d) if is_trainable(d) else None for d in dtypes]
+        found = expected_grads.grad_dtypes(state, treedef.unflatten(like), grads)
+        expected = [
+            new if is_trainable(old) else old for new, old in zip(found, dtypes, strict=True)
+        ]
+    return check_step(who, grads, state, params, extra_args, grad_dtypes=expected)
 
 
 def _with_zeros_for_windows(step: Step, state: Tree) -> Step:

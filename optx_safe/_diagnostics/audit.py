@@ -92,9 +92,9 @@ def audit(
     owned = ownership.owned_leaves(weights, state)
     leaves = _describe_leaves(differentiated(params), given, differentiated(updates), owned)
     kept = _keeps_small_updates(state, weights)
-    seen = dry_run.Seen(unchecked=["the order of the stages, since the optimizer does not run"])
+    seen = dry_run.not_checked("the optimizer does not run")
     if updates is not None:
-        seen = dry_run.run(runnable, state, visible, extra_args)
+        seen = _dry_run(runnable, state, visible, extra_args)
     findings += wording.about("not-narrowed", _not_narrowed(state, owned))
     findings += wording.about("half-precision-state", _half_precision_averages(state, owned))
     lossy = [
@@ -107,16 +107,17 @@ def audit(
         and path not in seen.frozen
     ]
     findings += wording.about("half-precision-weights", lossy)
-    findings += seen.findings
-    if any(found.kind == "depends-on-loss-scale" for found in findings):  # It names the leaves.
-        findings = [one for one in findings if one.summary != order.STAGE_BEFORE_SCALING.problem]
+    problems = dict(seen.problems)
     # Momentum after a window has a count too, and the same remedy.
-    if updates is not None and "moves-while-idle" not in [found.kind for found in findings]:
-        hurried = schedules.too_fast(runnable, given, state, visible, extra_args)
-        rows = [
-            (path_name(p), str(dtype_of(x))) for p, x in by_path(weights).items() if p in hurried
-        ]
-        findings += wording.about("schedule-counts-calls", rows)
+    if updates is not None and not problems.get("moves-while-idle"):
+        problems["schedule-counts-calls"] = schedules.too_fast(
+            runnable, given, state, visible, extra_args
+        )
+    if problems.get("depends-on-loss-scale"):  # It says the same, and names the leaves.
+        findings = [one for one in findings if one.summary != order.STAGE_BEFORE_SCALING.problem]
+    for kind, paths in problems.items():
+        rows = [(path_name(p), str(dtype_of(x))) for p, x in by_path(visible).items() if p in paths]
+        findings += wording.about(kind, rows)
     if _is_real(given):
         can_step = updates is not None and not mismatches and _is_real(visible)
         lost = measure.lost_shares(runnable, visible, given, kept, extra_args) if can_step else None
@@ -132,6 +133,14 @@ def audit(
         findings=tuple(findings),
         unchecked=tuple(seen.unchecked),
     )
+
+
+def _dry_run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> dry_run.Seen:
+    try:
+        return dry_run.run(tx, state, params, extra_args)
+    except Exception as error:  # Extra arguments, or the optimizer, may need the real shapes.
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        return dry_run.not_checked(f"a run on tiny leaves raises {reason:.200}")
 
 
 def _is_real(tree: Tree) -> bool:

@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx_safe._base.differences import Row
-from optx_safe._base.dtypes import (
-    cast,
-    dtype_of,
-    is_half,
-    is_trainable,
-    shape_of,
-    widened,
-)
+from optx_safe._base.dtypes import cast, dtype_of, is_half, is_trainable, shape_of, widened
 from optx_safe._base.trees import Leaves, Tree, abstract_call, flatten, trainable, widen
 from optx_safe._diagnostics import findings as wording
 from optx_safe._diagnostics.entries import Finding, Leaf

@@ -1,27 +1,21 @@
 """How every wrapper starts and runs the transformation inside it."""
 
+import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from optx_safe._base.by_value import Transformation, describe
-from optx_safe._base.dtypes import dtype_of, is_array
+from optx_safe._base.by_value import describe, recipe_of
+from optx_safe._base.dtypes import dtype_of, strong
 from optx_safe._base.errors import MismatchError
-from optx_safe._base.trees import (
-    Leaves,
-    Tree,
-    abstract_call,
-    flatten,
-    trainable,
-)
+from optx_safe._base.trees import Leaves, Tree, abstract_call, flatten, trainable
 from optx_safe._contract import checks
-from optx_safe._contract.checks import ErrorWording
+from optx_safe._contract.checks import STATE, ErrorWording
 from optx_safe._contract.step import LeafStep, Step
-from optx_safe._contract.wordings import STATE
 from optx_safe._inner.sitting_out import SittingOut
 from optx_safe._inspection import ownership
+from optx_safe._inspection.traced_update import TracedUpdate
 from optx_safe._numerics import devices
 from optx_safe._numerics.kernels import idle_update
 
@@ -64,7 +58,7 @@ class Inner:
             tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)  # pyright: ignore[reportArgumentType]
         self.who = who
         self.label = f"{who}, around {describe(tx)}"
-        self.is_ours = isinstance(tx, Transformation)
+        self.is_ours = recipe_of(tx) is not None
         self.tx = optax.with_extra_args_support(tx)
 
     def init(self, params: Tree, *, uncast: bool = False) -> Tree:
@@ -72,7 +66,7 @@ class Inner:
         params = trainable(params)
         state = self.tx.init(params)
         if not uncast:
-            state = jax.tree.map(_strong, state)
+            state = jax.tree.map(strong, state)
         if not devices.traced_on_mesh(params):
             return state
         weights = flatten(params)[0]
@@ -84,30 +78,48 @@ class Inner:
 
     def update(self, step: Step, state: Tree, *, uncast: bool = False) -> tuple[Leaves, Tree]:
         """One inner step. With `uncast`, nothing is cast, so update dtypes must match too."""
-        out = (
-            SittingOut(step, state, self.is_ours)
-            if SittingOut.is_needed(step, self.is_ours)
-            else None
-        )
-        shown, shown_state = out.shown() if out else (step, state)
-        try:
-            updates, new_state = self.tx.update(
-                shown.tree(shown.grads), shown_state, shown.params, **shown.keywords
+        if not SittingOut.is_needed(step, self.is_ours):
+            return self._run(step, state, uncast)
+        sitting_out = SittingOut(step, state, self.is_ours)
+        return sitting_out.put_back(*self._run(*sitting_out.shown(), uncast))
+
+    def traced(self, step: Step, state: Tree) -> TracedUpdate:
+        """That step, for `_inspection` to read."""
+
+        def update(grads: Tree, state: Tree, params: Tree, **keywords: Any) -> tuple[Tree, Tree]:
+            columns = zip(
+                step.leaves, *map(step.treedef.flatten_up_to, (grads, params)), strict=True
             )
+            leaves = [
+                dataclasses.replace(leaf, grad=grad, param=param) for leaf, grad, param in columns
+            ]
+            updates, new = self.update(step.with_leaves(leaves).with_keywords(**keywords), state)
+            return step.tree(updates), new
+
+        params = step.tree([leaf.param for leaf in step.leaves])
+        return TracedUpdate(update, step.tree(step.grads), state, params, step.keywords)
+
+    def _run(self, step: Step, state: Tree, uncast: bool) -> tuple[Leaves, Tree]:
+        arguments = step.tree(step.grads), state, step.params
+        if self.is_ours:  # It checks what goes in, and keeps the contract in what comes out.
+            updates, new_state = self.tx.update(*arguments, **step.keywords)
+            return step.map(
+                lambda _, update: update, step.treedef.flatten_up_to(updates)
+            ), new_state
+        try:
+            updates, new_state = self.tx.update(*arguments, **step.keywords)
         except MismatchError:
             raise
         except Exception as error:
-            self._blame_inputs(error, shown, state)
+            self._blame_inputs(error, step, state)
             raise
         try:
             leaves = self._checked_updates(step, updates, uncast)
             self.check_state(state, new_state)
         except MismatchError as error:
-            self._blame_inputs(error, shown, state)
+            self._blame_inputs(error, step, state)
             raise
-        if out:
-            leaves, new_state = out.put_back(leaves, new_state)
-        return leaves, new_state if uncast else jax.tree.map(_strong, new_state)
+        return leaves, new_state if uncast else jax.tree.map(strong, new_state)
 
     def check_state(self, state: Tree, new_state: Tree) -> None:
         checks.require_alike(self.label, _RETURNED_STATE, new_state, state)
@@ -141,10 +153,3 @@ class Inner:
             checks.require_alike(self.who, wording, state, expected)
         except MismatchError as error:
             raise error from None
-
-
-def _strong(leaf: Any) -> Any:
-    weak = (
-        is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct) and jax.typeof(leaf).weak_type
-    )
-    return jnp.asarray(leaf, dtype_of(leaf)) if weak else leaf

@@ -11,8 +11,7 @@ from optx_safe._base.by_value import Transformation
 from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import Dtype, is_traced
 from optx_safe._base.trees import Leaves, Tree, split_arrays
-from optx_safe._contract.step import Step, checked_state
-from optx_safe._inspection.expected_grads import check_wrapped_step
+from optx_safe._contract.step import Step, check_wrapped_step, checked_state
 from optx_safe._numerics import devices
 from optx_safe._programs.part import Part, Request
 from optx_safe._programs.program import trace

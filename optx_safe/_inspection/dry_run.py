@@ -1,6 +1,6 @@
 """What only running an optimizer shows. It runs on a copy of the model with tiny leaves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,7 @@ import numpy as np
 
 from optx_safe._base import keywords
 from optx_safe._base.dtypes import dtype_of, is_half, is_traced, is_trainable, shape_of, widened
-from optx_safe._base.trees import Path, Tree, by_path, path_name
-from optx_safe._diagnostics import findings as wording
-from optx_safe._diagnostics.entries import Finding
+from optx_safe._base.trees import Path, Tree, by_path
 from optx_safe._inspection import ownership
 from optx_safe._inspection.expected_grads import abstract_grads
 from optx_safe._stages import walk
@@ -22,8 +20,8 @@ _LONGEST_WAIT = 18  # Steps, for a stage that gathers gradients and cannot be fl
 
 
 class Seen(NamedTuple):
-    findings: Sequence[Finding] = ()
-    frozen: frozenset[Path] = frozenset()
+    problems: Mapping[str, Collection[Path]]  # The parameters concerned, for each kind of finding.
+    frozen: Collection[Path] = ()
     unchecked: Sequence[str] = ()
 
 
@@ -42,36 +40,27 @@ def run(tx: Any, state: Tree, params: Tree, extra_args: dict[str, Any]) -> Seen:
     followed = any(node.stage.keeps_small_updates for node in _followed(state))
     gated, scaled = any(s.ran for s in stages), any(s.loss_scale for s in stages)
     if not (may_freeze or followed or gated):
-        return Seen()
-    try:
-        with jax.debug_nans(False), jax.ensure_compile_time_eval():
-            trial = _DryRun(tx, params, extra_args)
-            outcomes = trial.real_steps()
-            if not outcomes:
-                return _not_checked(f"the optimizer did not step in {_LONGEST_WAIT} calls")
-            found = {
-                "rounding-not-last": _changed_after_rounding(outcomes),
-                "depends-on-loss-scale": trial.scale_dependent(outcomes) if scaled else (),
-                "moves-while-idle": trial.moved_while_idle(outcomes[-1].state) if gated else (),
-            }
-    except Exception as error:  # Extra arguments, or the optimizer, may need the real shapes.
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        return _not_checked(f"a run on tiny leaves raises {reason:.200}")
+        return Seen({})
+    with jax.debug_nans(False), jax.ensure_compile_time_eval():
+        trial = _DryRun(tx, params, extra_args)
+        outcomes = trial.real_steps()
+        if not outcomes:
+            return not_checked(f"the optimizer did not step in {_LONGEST_WAIT} calls")
+        found = {
+            "rounding-not-last": _changed_after_rounding(outcomes),
+            "depends-on-loss-scale": trial.scale_dependent(outcomes) if scaled else (),
+            "moves-while-idle": trial.moved_while_idle(outcomes[-1].state) if gated else (),
+        }
     frozen = frozenset(_never_moved(outcomes) if may_freeze else ())
     if frozen == set(outcomes[0].updates) and not stateless:
         frozen = frozenset()  # A schedule that starts at 0 is more likely.
     found["frozen-but-wrapped"] = frozen & _burdened(state, params)
-    dtypes = {path: str(dtype_of(leaf)) for path, leaf in by_path(params).items()}
-    findings = []
-    for kind, paths in found.items():
-        rows = [(path_name(path), dtype) for path, dtype in dtypes.items() if path in paths]
-        findings += wording.about(kind, rows)
     unchecked = []
     if followed and not outcomes[0].rounded:
         unchecked.append(
             "whether rounding comes last, since that stage is traced or gets no keywords"
         )
-    return Seen(findings, frozen, unchecked)
+    return Seen(found, frozen, unchecked)
 
 
 def _followed(state: Tree) -> list[walk.Node]:
@@ -83,8 +72,8 @@ def _followed(state: Tree) -> list[walk.Node]:
     return list(walk.nodes(state))
 
 
-def _not_checked(reason: str) -> Seen:
-    return Seen(unchecked=[f"the order of the stages, since {reason}"])
+def not_checked(reason: str) -> Seen:
+    return Seen({}, unchecked=[f"the order of the stages, since {reason}"])
 
 
 class _DryRun:

@@ -7,11 +7,8 @@ import optax
 import optax.contrib
 
 from optx_safe._base.dtypes import Dtype, dtype_of, from_record, is_trainable, shape_of
-from optx_safe._base.keywords import Keywords
 from optx_safe._base.trees import Path, Tree, by_path, flatten
-from optx_safe._contract.step import Step, check_step
 from optx_safe._inspection import ownership
-from optx_safe._stages import walk
 
 
 def grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dtype]:
@@ -33,21 +30,6 @@ def grad_dtypes(state: Tree, params: Tree, grads: Tree | None = None) -> list[Dt
                 if dtype == dtypes[path] and (grads is None or option == dtype_of(given[path])):
                     declared.setdefault(path, option)
     return [*(dtypes | declared).values()]
-
-
-def check_wrapped_step(
-    who: str, grads: Tree, state: Any, params: Tree | None, extra_args: Keywords
-) -> Step:
-    """`check_step` for a wrapper that hands gradients on as they are."""
-    dtypes, (given, treedef) = from_record(state.dtypes), flatten(grads)
-    expected = None
-    if walk.rounding_stages(state) and len(given) == len(dtypes):
-        like = [jax.ShapeDtypeStruct((), d) if is_trainable(d) else None for d in dtypes]
-        found = grad_dtypes(state, treedef.unflatten(like), grads)
-        expected = [
-            new if is_trainable(old) else old for new, old in zip(found, dtypes, strict=True)
-        ]
-    return check_step(who, grads, state, params, extra_args, grad_dtypes=expected)
 
 
 def differentiated(params: Tree) -> Tree:

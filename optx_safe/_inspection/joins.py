@@ -1,183 +1,138 @@
-"""What an optimizer joins: weights within a leaf, leaves, or steps.
+"""What an optimizer joins: leaves, steps, or the rows of one leaf.
 
-Wrappers say so in their state. For the rest it is read from the traced `update`, so it holds for
-any gradient, and nothing is run.
+An optimizer can be run on a part of the model only if no other part affects that one. Wrappers say
+in their state what they join. For the rest, each input of the traced `update` is labelled with its
+leaf, and the labels are followed to the results. A loop counts as joining all that it is given.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from optx_safe._base.trees import Tree, flatten, key_paths, split_arrays
-from optx_safe._contract.step import Step
-from optx_safe._inner.inner import Inner
-from optx_safe._inspection import ownership
-from optx_safe._programs.graph import Graph, Node, Trace
+from optx_safe._base.trees import key_paths
+from optx_safe._inspection import hidden_windows, ownership
+from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
+from optx_safe._programs.graph import LOOPS, Graph, Node
 from optx_safe._programs.program import Var
 
 # To learn whether rows are joined, give a leaf this many. It is a prime that no model's sizes
 # have, so a value still has those rows if it divides its size.
 MARKED_ROWS = 10_007
-_LOOPS = ("scan", "while")
 _ALONG_AN_AXIS = ("cum", "sort", "top_k", "svd", "qr", "eig", "fft")
 _FINITENESS_TESTS = ("reduce_and", "reduce_or")
 _GLOBAL = -1  # In place of a leaf, for a statistic of the whole gradient.
+
+Owners = Sequence[int | None]  # For each leaf of the state, its parameter, if it has one.
 
 
 class Joins(NamedTuple):
     """Each set holds indices of leaves of the parameters."""
 
-    leaves: frozenset[int]  # They affect another leaf, a sum over the tree, or shared state.
-    steps: frozenset[int]  # Their gradients are gathered over several calls.
-    ignored: frozenset[int]  # Their gradients affect nothing, as in a group that only decays.
-    still: frozenset[int]  # They have no state and zero updates, as under `optax.set_to_zero`.
-    owners: Sequence[int | None]  # For each leaf of the state, its parameter, if it has one.
+    leaves: set[int]  # They affect another leaf, a sum over the tree, or shared state.
+    steps: set[int]  # Their gradients are gathered over several calls.
+    ignored: set[int]  # Their gradients affect nothing, as in a group that only decays.
+    still: set[int]  # They have no state and zero updates, as under `optax.set_to_zero`.
+    owners: Owners
 
 
-def traced(inner: Inner, step: Step, state: Tree) -> Trace:
-    """This very call, whose arrays may be abstract. Its arguments: gradients, state, weights."""
-    arrays, rebuild = split_arrays(dict(step.keywords))
+def between_leaves(traced: TracedUpdate) -> Joins:
+    flow = traced.dataflow("outline")
+    owners, labels = _owners_and_labels(flow, ownership.owners(traced.grads, traced.state))
 
-    def update(grads: Tree, state: Tree, params: Tree, arrays: Tree) -> Tree:
-        leaves = []
-        for leaf, grad, param in zip(step.leaves, grads, params, strict=True):
-            leaves.append(dataclasses.replace(leaf, grad=grad, param=param))
-        return inner.update(
-            dataclasses.replace(step, leaves=leaves, keywords=rebuild(arrays)), state
-        )
+    leaves: set[int] = set()
+    for owner, result in [*flow.updates.items(), *zip(owners, flow.new, strict=True)]:
+        leaves |= labels.get(result, frozenset()) - {owner}
+    for total in _tree_sums(flow.graph):
+        leaves |= labels.get(total, frozenset())
 
-    return Trace.of(update, step.grads, state, [leaf.param for leaf in step.leaves], arrays)
+    sums = hidden_windows.cleared_by_a_remainder(flow.graph, flow.old)
+    sums |= hidden_windows.cleared_by_a_count(flow.graph, flow.old, flow.new)
+    steps = {owner for var, owner in _owned_inputs(flow, owners) if var in sums}
 
-
-def find(trace: Trace, step: Step, state: Tree) -> Joins:
-    graph, grads = trace.outline, step.tree(step.grads)
-    owners = ownership.owners(grads, state)
-    old_state, new_state = jax.tree.leaves(graph.arguments[1]), jax.tree.leaves(graph.result[1])
-    inputs = [
-        *zip(old_state, owners, strict=True),
-        *_numbered(graph.arguments[0]),
-        *_numbered(graph.arguments[2]),
-    ]
-    inputs = [(value, owner) for value, owner in inputs if owner is not None]
-    updates = _numbered(graph.result[0])
-
-    sources, leaves = graph.labels(inputs), set()
-    # State of another form than the parameters belongs to the one leaf that it is computed from.
-    known = len(inputs)
-    for j, (old, new) in enumerate(zip(old_state, new_state, strict=True)):
-        if owners[j] is None and len(sources.get(new, ())) == 1:
-            (owners[j],) = sources[new]
-            inputs.append((old, owners[j]))
-    if len(inputs) > known:
-        sources = graph.labels(inputs)
-    for value, owner in [*updates, *zip(new_state, owners, strict=True)]:
-        leaves |= sources.get(value, frozenset()) - {owner}
-    for op in _tree_sums(graph):
-        leaves |= sources.get(op.outputs[0], frozenset())
-
-    sums = gathered_over_steps(graph, old_state) | cleared_by_a_count(graph, old_state, new_state)
-    steps = {owner for value, owner in inputs if value in sums}
-    index = {path: i for i, path in enumerate(key_paths(grads))}
-    for node, seen in ownership.params_seen(state, grads):
+    index = {path: i for i, path in enumerate(key_paths(traced.grads))}
+    for node, seen in ownership.params_seen(traced.state, traced.grads):
         if node.stage.skipping:
             leaves.update(index[path] for path in seen)
         if node.stage.window:
             steps.update(index[path] for path in seen)
-    results = [*(value for value, _ in updates), *new_state]
-    gradients = graph.labels(_numbered(graph.arguments[0]))
-    used = frozenset().union(*(gradients.get(value, ()) for value in results))
-    ignored = frozenset(i for _, i in updates) - used
-    zeros = {op.outputs[0] for op in graph.ops if _is_zeros(op)}
-    constant = {i for value, i in updates if value in zeros} - set(owners)
-    return Joins(
-        leaves=frozenset(leaves),
-        steps=frozenset(steps),
-        ignored=ignored,
-        still=ignored & constant,
-        owners=owners,
-    )
+
+    read = flow.graph.sources([flow.updates, flow.new])
+    ignored = {i for i in flow.updates if flow.grads[i] not in read}
+    zeros = {op.outputs[0] for op in flow.graph.ops if _makes_zeros(op)}
+    still = {i for i in ignored.difference(owners) if flow.updates[i] in zeros}
+    return Joins(leaves, steps, ignored, still, owners)
 
 
-def gathered_over_steps(graph: Graph, state: list[Var]) -> set[Var]:
-    """The arrays of `state` that a test on a counter's remainder clears, as `apply_every` does."""
-    remainders = [op.outputs for op in graph.ops if op.name == "rem"]
-    periodic = graph.reached(remainders, _on_scalars)
-    tests = [
-        op.outputs for op in graph.ops if op.name in ("eq", "ne") and op.outputs[0] in periodic
-    ]
-    gates = graph.reached(tests, _on_scalars)
-    gated = set()
-    for op in graph.ops:
-        if op.name in ("mul", "select_n") and not gates.isdisjoint(op.inputs):
-            gated.update(op.inputs)
-    return gated & set(state) - gates
+def between_rows(traced: TracedUpdate) -> set[int]:
+    """The leaves whose update depends on a statistic of that leaf alone, or of weights alone.
+
+    A global norm is not among them: it is the same whichever rows of zeros are left out.
+    """
+    flow = traced.dataflow("open")
+    # The leaf with whose rows a value lines up, and the leaves of which it holds a statistic.
+    home = dict(_owned_inputs(flow, ownership.owners(traced.grads, traced.state)))
+    statistics: dict[Var, set[int]] = {}
+    from_grads, tree_sums = flow.graph.reached(flow.grads), _tree_sums(flow.graph)
+    for op in flow.graph.ops:
+        found, lined_up = set(), []
+        for var in op.inputs if op.outputs else ():
+            found.update(statistics.get(var, ()))
+            if var in home and _mixes_rows(op, var):
+                found.add(home[var])
+            elif var in home:
+                lined_up.append(home[var])
+        if lined_up:
+            home.update(dict.fromkeys(op.outputs, lined_up[0]))
+            found.discard(_GLOBAL)
+        elif not from_grads.isdisjoint(op.outputs) and (
+            len(found) > 1 or op.outputs[0] in tree_sums
+        ):
+            found = {_GLOBAL}
+        statistics.update(dict.fromkeys(op.outputs, found))
+    return {i for i, update in flow.updates.items() if i in statistics.get(update, ())}
 
 
-def cleared_by_a_count(graph: Graph, old: list[Var], new: list[Var]) -> set[Var]:
-    """The arrays of the `old` state that are set to zero whenever some count starts again."""
-    made_by = {output: op for op in graph.ops for output in op.outputs}
-
-    def is_zero(value: Var) -> bool:
-        op = made_by.get(value)
-        if op and op.name in ("broadcast_in_dim", "convert_element_type"):
-            return is_zero(op.inputs[0])
-        return np.array_equal(value.literal, 0)
-
-    def restarts(value: Var) -> list[Var]:
-        """The tests on which `value` is zero."""
-        op = made_by.get(value)
-        if op and op.name == "convert_element_type":
-            return restarts(op.inputs[0])
-        if not op or op.name != "select_n":
-            return []
-        tests = [op.inputs[0]] if any(map(is_zero, op.inputs[1:])) else []
-        return tests + [test for option in op.inputs[1:] for test in restarts(option)]
-
-    def spreads_a_scalar(op: Node) -> bool:
-        return _on_scalars(op) and op.name != "select_n"
-
-    gates: set[Var] = set()
-    for before, after in zip(old, new, strict=False):
-        if before.size == 1 and (tests := restarts(after)):
-            from_count = graph.reached(before, spreads_a_scalar)
-            if not from_count.isdisjoint(tests):
-                gates |= from_count
-
-    cleared = set()
-    for before, after in zip(old, new, strict=False):
-        if not gates.isdisjoint(restarts(after)):
-            cleared.add(before)
-    for op in graph.ops:
-        if op.outputs and not gates.isdisjoint(restarts(op.outputs[0])):
-            cleared.update(op.inputs)
-    return cleared & set(old) - gates
+def _owned_inputs(flow: Dataflow, owners: Owners) -> list[tuple[Var, int]]:
+    pairs = [*flow.grads.items(), *flow.weights.items(), *zip(owners, flow.old, strict=True)]
+    return [(var, owner) for owner, var in pairs if owner is not None]
 
 
-def _is_zeros(op: Node) -> bool:
-    return op.name == "broadcast_in_dim" and np.array_equal(op.inputs[0].literal, 0)
+def _owners_and_labels(
+    flow: Dataflow, by_place: Owners
+) -> tuple[Owners, dict[Var, frozenset[int]]]:
+    """State of another form than the parameters belongs to the one leaf that it comes from."""
+    labels = flow.graph.labels(_owned_inputs(flow, by_place))
+    owners = list(by_place)
+    for j, new in enumerate(flow.new):
+        if owners[j] is None and len(labels.get(new, ())) == 1:
+            (owners[j],) = labels[new]
+    if owners != by_place:
+        labels = flow.graph.labels(_owned_inputs(flow, owners))
+    return owners, labels
 
 
-def _on_scalars(op: Node) -> bool:
-    return all(value.size == 1 for value in op.inputs)
+def _is_zero(var: Var) -> bool:
+    return np.array_equal(var.literal, 0)
 
 
-def _numbered(tree: Tree) -> list[tuple[Var, int]]:
-    return [(value, i) for i, value in enumerate(flatten(tree)[0]) if value is not None]
+def _makes_zeros(op: Node) -> bool:
+    return op.name == "broadcast_in_dim" and _is_zero(op.inputs[0])
 
 
-def _tree_sums(graph: Graph) -> list[Node]:
+def _tree_sums(graph: Graph) -> set[Var]:
     """A sum over a tree starts from zero, which gives it away even if the tree has one leaf."""
-    sums = {op.outputs[0] for op in graph.ops if op.name == "reduce_sum"}
-
-    def starts_one(op: Node) -> bool:
-        if op.name != "add" or sums.isdisjoint(op.inputs):
-            return False
-        return any(np.array_equal(value.literal, 0) for value in op.inputs)
-
-    return [*filter(starts_one, graph.ops)]
+    leaf_sums, found = set(), set()
+    for op in graph.ops:
+        if op.name == "reduce_sum":
+            leaf_sums.update(op.outputs)
+        elif (
+            op.name == "add"
+            and not leaf_sums.isdisjoint(op.inputs)
+            and any(map(_is_zero, op.inputs))
+        ):
+            found.update(op.outputs)
+    return found
 
 
 def _mixes_rows(op: Node, array: Var) -> bool:
@@ -185,37 +140,9 @@ def _mixes_rows(op: Node, array: Var) -> bool:
     size = op.outputs[0].size
     if op.name.startswith(_ALONG_AN_AXIS):
         return True
-    if array.size % MARKED_ROWS == 0:
-        lost = size % MARKED_ROWS != 0 or size % MARKED_ROWS**2 == 0 or op.name in _LOOPS
-    else:
-        lost = size < array.size or op.name.startswith("reduce_sum")
-    return lost and op.name not in _FINITENESS_TESTS
-
-
-def joined_rows(trace: Trace, owners: Sequence[int | None]) -> frozenset[int]:
-    """The leaves whose update depends on a statistic of that leaf alone, or of weights alone."""
-    graph = trace.graph
-    grads, state, weights, _ = graph.arguments
-    updates = _numbered(graph.result[0])
-    home = dict(_numbered(grads) + _numbered(weights))  # The leaf with whose rows a value lines up.
-    for var, owner in zip(jax.tree.leaves(state), owners, strict=True):
-        if owner is not None:
-            home[var] = owner
-    statistics: dict[Var, frozenset[int]] = {}
-    from_grads = graph.reached(graph.arguments[0])
-    tree_sums = {op.outputs[0] for op in _tree_sums(graph)}
-    for op in graph.ops:
-        if not op.outputs:
-            continue
-        found = frozenset().union(*(statistics.get(value, ()) for value in op.inputs))
-        arrays = [value for value in op.inputs if value in home]
-        mixed = {home[array] for array in arrays if _mixes_rows(op, array)}
-        lined_up = [home[array] for array in arrays if not _mixes_rows(op, array)]
-        found |= mixed
-        if lined_up:
-            home.update(dict.fromkeys(op.outputs, lined_up[0]))
-            found -= {_GLOBAL}
-        elif op.outputs[0] in from_grads and (len(found) > 1 or op.outputs[0] in tree_sums):
-            found = frozenset([_GLOBAL])
-        statistics.update(dict.fromkeys(op.outputs, found))
-    return frozenset(i for value, i in updates if i in statistics.get(value, ()))
+    if op.name in _FINITENESS_TESTS:
+        return False
+    if array.size % MARKED_ROWS != 0:  # It is no table, so only its size can tell.
+        return size < array.size or op.name.startswith("reduce_sum")
+    loses_the_rows, pairs_the_rows = size % MARKED_ROWS != 0, size % MARKED_ROWS**2 == 0
+    return loses_the_rows or pairs_the_rows or op.name in LOOPS

@@ -1,15 +1,17 @@
 """Which parts of a state cannot do with fewer bits, by what they are computed from and for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optx_safe._base.trees import Tree, split_arrays
-from optx_safe._inspection import joins
-from optx_safe._programs.graph import Graph, Node, Trace
-from optx_safe._programs.program import Var
+from optx_safe._base.trees import Tree
+from optx_safe._inspection import hidden_windows
+from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
+from optx_safe._programs.graph import Node, flattened
+from optx_safe._programs.program import Var, trace
 
 # Each checkpoint format added rules. Those of a released one must not change.
 FORMATS = {"format_2": 2, "format_3": 3, None: 4}
@@ -36,44 +38,45 @@ _SOMETHING_IS_MISSING = (
 )
 
 
-def copied_by_init(tx: Any, params: Tree) -> set[int]:
+def copied_by_init(tx: optax.GradientTransformation, params: Tree) -> set[int]:
     """Like the other results here, indices among the leaves of the state."""
-    made = Trace.of(tx.init, params).shallow_graph
-    return _positions(made.result, made.reached(made.arguments))
+    program, _ = trace(tx.init, params)
+    return _positions(program.outputs, flattened(program, "closed").reached(program.inputs))
 
 
-def by_update(trace: Trace, among: set[int], copied: set[int], version: int) -> set[int]:
-    """For a trace of `update` with the arguments `(params, grads, state)`."""
-    wide = copied | _weight_copies(trace.shallow_graph)
-    if version >= 3:
-        graph = trace.graph
-        old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
-        wide |= _weight_copies(graph)
-        wide |= _sums_that_rebuild_weights(graph, among - wide, copies=wide)
-        wide |= _positions(old, joins.gathered_over_steps(graph, old))
-        wide |= _cancelling(graph, among - wide)
-        if version >= 4:
-            wide |= _positions(old, joins.cleared_by_a_count(graph, old, new))
-            wide |= _cancelling(graph, among - wide, after_other_state=True)
-            wide |= _weight_averages(graph, among - wide)
-            wide |= _never_read(graph, among - wide)
+def by_update(traced: TracedUpdate, among: set[int], copied: set[int], version: int) -> set[int]:
+    wide = copied | _weight_copies(traced.dataflow("closed"))
+    if version < 3:
+        return wide & among
+    flow = traced.dataflow("open")
+    wide |= _weight_copies(flow)
+    keeps_its_leaves = len(flow.old) == len(flow.new)  # Or `update` will refuse the optimizer.
+    if keeps_its_leaves:
+        wide |= _sums_that_rebuild_weights(flow, among - wide, copies=wide)
+    wide |= _positions(flow.old, hidden_windows.cleared_by_a_remainder(flow.graph, flow.old))
+    if keeps_its_leaves:
+        wide |= _cancelling(flow, among - wide)
+    if keeps_its_leaves and version >= 4:
+        wide |= _positions(
+            flow.old, hidden_windows.cleared_by_a_count(flow.graph, flow.old, flow.new)
+        )
+        wide |= _cancelling(flow, among - wide, after_other_state=True)
+        wide |= _weight_averages(flow, among - wide)
+        wide |= _never_read(flow, among - wide)
     return wide & among
 
 
-def traced(tx: Any, params: Tree, state: Tree, keywords: Mapping[str, Any]) -> Trace:
-    arrays, rebuild = split_arrays(dict(keywords))
-    return Trace.of(lambda p, g, s: tx.update(g, s, p, **rebuild(arrays)), params, params, state)
-
-
-def traced_with_guessed_keywords(tx: Any, params: Tree, state: Tree, version: int) -> Trace | None:
+def traced_with_guessed_keywords(
+    tx: optax.GradientTransformationExtraArgs, params: Tree, state: Tree, version: int
+) -> TracedUpdate | None:
     """`None` if no guess will do. The real call then has to be traced, before it may step."""
     for guess in _guesses(version):
 
-        def update(params: Tree, grads: Tree, state: Tree, guess: Any = guess) -> Tree:
+        def update(grads: Tree, state: Tree, params: Tree, guess: Any = guess) -> Tree:
             return tx.update(grads, state, params, **guess(grads))
 
         try:
-            return Trace.of(update, params, params, state)
+            return TracedUpdate(update, params, state, params, {})
         except _SOMETHING_IS_MISSING:
             continue
     return None
@@ -96,29 +99,26 @@ def _guesses(version: int) -> Iterator[Any]:
         }
 
 
-def _weight_copies(graph: Graph) -> set[int]:
+def _weight_copies(flow: Dataflow) -> set[int]:
     """An error in a copy of the weights is an error in the weights, however small their steps.
 
     A copy or an average sees a gradient only as a step that is added to the weights. A moment may
     see the weights too, as under coupled decay, but it also sees the gradient itself.
     """
-    weights, grads, _ = graph.arguments
+    graph, weights, grads = flow.graph, flow.weights, flow.grads
     stepped = graph.reached(weights, lambda op: op.name in _KEEP_THE_SCALE)
     from_grads = graph.reached(grads, lambda op: stepped.isdisjoint(op.outputs))
-    return _positions(graph.result[1], graph.reached(weights) - from_grads)
+    return _positions(flow.new, graph.reached(weights) - from_grads)
 
 
-def _weight_averages(graph: Graph, among: set[int]) -> set[int]:
+def _weight_averages(flow: Dataflow, among: set[int]) -> set[int]:
     """State that sees the weights, and sees a gradient only as a step, or is compared with them."""
-    weights, grads, state = graph.arguments
-    old, new = jax.tree.leaves(state), jax.tree.leaves(graph.result[1])
-    if len(old) != len(new):
-        return set()
+    graph, grads, weights, updates, old, new = flow
 
     def keeps_the_scale(op: Node) -> bool:
         return op.name in (*_KEEP_THE_SCALE, *_COPIES)
 
-    stepped, steps = graph.reached(weights, keeps_the_scale), set(jax.tree.leaves(graph.result[0]))
+    stepped, steps = graph.reached(weights, keeps_the_scale), set(updates.values())
     from_weights = graph.reached(weights, lambda op: not steps.issuperset(op.outputs))
     from_grads = graph.reached(
         grads, lambda op: stepped.isdisjoint(op.outputs) and steps.isdisjoint(op.inputs)
@@ -135,38 +135,38 @@ def _weight_averages(graph: Graph, among: set[int]) -> set[int]:
     return averages
 
 
-def _never_read(graph: Graph, among: set[int]) -> set[int]:
+def _never_read(flow: Dataflow, among: set[int]) -> set[int]:
     """State on which no update depends, now or later, is there for the user to read."""
-    old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
+    graph, old, new = flow.graph, flow.old, flow.new
     becomes = dict(zip(old, new, strict=False))
-    read = graph.sources(graph.result[0])
+    read = graph.sources(flow.updates)
     while later := {becomes[value] for value in read & becomes.keys()} - read:
         read |= graph.sources(list(later))
     return {i for i in among if old[i] not in read}
 
 
-def _sums_that_rebuild_weights(graph: Graph, among: set[int], copies: set[int]) -> set[int]:
+def _sums_that_rebuild_weights(flow: Dataflow, among: set[int], copies: set[int]) -> set[int]:
     """State that never decays, in an optimizer that steps from a copy of the weights.
 
     MADGRAD and COCOB set each weight to its start plus a function of such sums.
     """
-    old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
+    graph, old, new = flow.graph, flow.old, flow.new
     by_weight = graph.reached([old[i] for i in copies], _by_weight)
-    if by_weight.isdisjoint(jax.tree.leaves(graph.result[0])) or len(old) != len(new):
+    if by_weight.isdisjoint(flow.updates.values()):
         return set()
     kept = graph.labels(((old[i], i) for i in among), lambda op: op.name in _NEVER_DECAY)
     return {i for i in among if i in kept.get(new[i], ())}
 
 
-def _cancelling(graph: Graph, among: set[int], after_other_state: bool = False) -> set[int]:
+def _cancelling(flow: Dataflow, among: set[int], after_other_state: bool = False) -> set[int]:
     """State whose difference from the gradient or other state is squared, or put under a root.
 
     That is a centred variance. Its two sides may be nearly equal, and then rounding errors are all
     that is left of it. With `after_other_state`, both sides may come from an earlier stage's state.
     """
-    old, new = jax.tree.leaves(graph.arguments[2]), jax.tree.leaves(graph.result[1])
+    graph, old, new = flow.graph, flow.old, flow.new
     arrays = graph.labels((old[i], i) for i in among)
-    estimates = graph.reached(graph.arguments[1]) | set(arrays)
+    estimates = graph.reached(flow.grads) | set(arrays)
     sides: dict[Var, frozenset[int]] = {}
     for op in graph.ops:
         if op.name == "sub" and op.outputs[0].size != 1 and estimates.issuperset(op.inputs):
@@ -175,14 +175,14 @@ def _cancelling(graph: Graph, among: set[int], after_other_state: bool = False) 
                 left, right = left - right, right - left
             if left != right and len(left) <= 1 and len(right) <= 1:
                 sides[op.outputs[0]] = left | right
-    if not sides or len(old) != len(new):
+    if not sides:
         return set()
 
     sources = [(value, value) for value in sides]
     alone = graph.labels(sources, lambda op: len({x for x in op.inputs if x in estimates}) == 1)
     reaching, wide = graph.labels(sources), set()
     for op in filter(_is_power, graph.ops):
-        if graph.reached(op.outputs, _by_weight).isdisjoint(jax.tree.leaves(graph.result)):
+        if graph.reached(op.outputs, _by_weight).isdisjoint(graph.outputs):
             continue
         for difference in alone.get(op.outputs[0], ()):
             # One that moves its own side, as in `m += rate * (g - m)`, corrects its own errors.
@@ -199,5 +199,5 @@ def _by_weight(op: Node) -> bool:
     return any(value.size != 1 for value in op.outputs)
 
 
-def _positions(tree: Tree, values: set[Var]) -> set[int]:
-    return {i for i, value in enumerate(jax.tree.leaves(tree)) if value in values}
+def _positions(leaves: Sequence[Var], values: set[Var]) -> set[int]:
+    return {i for i, value in enumerate(leaves) if value in values}

@@ -6,8 +6,9 @@ import jax
 import optax
 
 from optx_safe._base.dtypes import INT32, dtype_of, shape_of
-from optx_safe._base.trees import Path, Tree, by_path, split_arrays
-from optx_safe._programs.graph import Trace
+from optx_safe._base.keywords import Keywords
+from optx_safe._base.trees import Path, Tree, by_path, key_paths
+from optx_safe._inspection.traced_update import TracedUpdate
 from optx_safe._stages import walk
 from optx_safe._stages.buffers import buffers
 
@@ -15,21 +16,15 @@ _SCHEDULES = (optax.ScaleByScheduleState, optax.InjectStatefulHyperparamsState)
 
 
 def too_fast(
-    tx: Any, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any]
+    tx: optax.GradientTransformation, grads: Tree, state: Tree, params: Tree, keywords: Keywords
 ) -> set[Path]:
     """The parameters that have a window, and whose updates depend on a count outside it."""
     if not (counts := _counts_of_calls(state)):
         return set()
-    arrays, rebuild = split_arrays(extra_args)
-
-    def update(grads: Tree, state: Tree, params: Tree, arrays: Tree) -> Tree:
-        return tx.update(grads, state, params, **rebuild(arrays))[0]
-
-    graph = Trace.of(update, grads, state, params, arrays).graph
-    old = jax.tree.leaves(graph.arguments[1])
-    reached = graph.reached([old[j] for j in counts])
+    flow = TracedUpdate(tx.update, grads, state, params, keywords).dataflow("outline")
+    reached, paths = flow.graph.reached([flow.old[j] for j in counts]), key_paths(params)
     windowed = {path for buffer in buffers(state) for path in by_path(buffer.sums)}
-    return {path for path, value in by_path(graph.result).items() if value in reached} & windowed
+    return {paths[i] for i, update in flow.updates.items() if update in reached} & windowed
 
 
 def _counts_of_calls(state: Tree) -> list[int]:

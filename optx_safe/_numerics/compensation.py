@@ -1,7 +1,16 @@
 """Carrying what rounding leaves out of a weight over to its next update.
 
+```text
+wanted   = residual + update
+step     = what takes the weight nearest to weight + wanted
+residual = wanted - what that step really moved
+```
+
 A residual is never more than half of its weight's last place. So a larger one must belong to a
 weight that the user has since replaced, and is dropped.
+
+XLA's CPU backend makes one pass for each result, and computes in each pass all that it needs. Each
+workaround here says what XLA would otherwise do. `test_memory.py` shows when one may go.
 """
 
 import functools
@@ -94,9 +103,8 @@ def split(wide: jax.Array, like: jax.Array, dtype: Dtype) -> tuple[jax.Array, ja
     wide = wide.astype(FLOAT32)
     weight = rounded(wide, dtype)
     if like.dtype.kind == "i":  # Counts reach minus one half but not plus, so ties go up.
-        weight = rounded(
-            wide + jnp.where(wide - weight == spacing(weight, dtype) / 2, wide - weight, 0), dtype
-        )
+        is_a_tie = wide - weight == spacing(weight, dtype) / 2
+        weight = rounded(wide + jnp.where(is_a_tie, wide - weight, 0), dtype)
     residual = _stored(wide - weight, weight, dtype, like.dtype)
     return weight.astype(dtype), devices.resharded_like(residual, like)
 
@@ -109,22 +117,10 @@ def _compensated(
     uniform: jax.Array | None,
     waiting: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    # The CPU makes four passes: `wanted` (in a float32 residual's buffer), `step_bits` (the only
-    # temporary), the residual, the weight. XLA keeps a value between passes only if it ends in a
-    # select that has two users; tests/test_memory.py pins the result.
-    dtype = param.dtype
-    weight = as_float32(param)
-    wanted, idle = _carried(weight, residual, dtype) + update, update == 0
-    place = spacing(weight, dtype)
-    if uniform is not None:  # Dither keeps updates below one count from stalling.
-        wanted += jnp.where(idle, 0, (uniform - 0.5) * _count_unit(residual.dtype) * place)
-    aim = wanted = _with_flag(wanted, idle if waiting is None else idle | waiting)
-    idle = (_bits(wanted) & 1) == 1
-    if uniform is not None:
-        # The weight must move on where the counts end, half a count short of the tie. One more
-        # place of float32 keeps the sum from rounding back to the tie.
-        beyond = jnp.copysign(2.0 ** (jnp.finfo(dtype).nmant - 23), wanted)
-        aim = wanted + (_count_unit(residual.dtype) / 2 + beyond) * place
+    dtype, weight = param.dtype, as_float32(param)
+    wanted = _wanted(update, weight, residual, uniform, waiting, dtype)
+    is_idle = (_bits(wanted) & 1) == 1
+    aim = wanted if uniform is None else _aim_for_counts(wanted, weight, residual.dtype, dtype)
     step = jnp.where(jnp.isfinite(weight), nearest_step(weight, aim, dtype), wanted)
 
     def residual_after(step: jax.Array) -> jax.Array:
@@ -132,15 +128,43 @@ def _compensated(
         return _stored(wanted - (landed - weight), landed, dtype, residual.dtype)
 
     if dtype.itemsize != 2:  # Narrower dtypes may lack a minus zero, or fill only part of a byte.
-        step = jnp.where(idle, -0.0, step)
+        step = jnp.where(is_idle, -0.0, step)
         return step.astype(dtype), residual_after(step)
-    # As bits, the step stays two bytes wide. Read back negated, it is not the expression that
-    # `apply_updates` widens, which XLA would otherwise store in float32 for the two of them.
+
+    # XLA would keep a half-precision step in float32. As bits, it stays two bytes wide.
     minus_zero = _bits(jnp.array(-0.0, dtype))
-    step_bits = jnp.where(idle, minus_zero, _bits(narrowed(step, dtype)))
+    step_bits = jnp.where(is_idle, minus_zero, _bits(narrowed(step, dtype)))
+    # `apply_updates` widens the step too, and XLA would store that once for the two of us.
+    # Negated twice, it is another expression.
     new = residual_after(-as_float32((step_bits ^ minus_zero).view(dtype)))
-    # Asking what is never so makes the residual's pass read the weight before it changes.
+    # XLA would write the new weight first, and so copy the old one for the residual's pass.
+    # A step that seems to depend on the residual has to wait for it.
     return jnp.where(never(new), minus_zero, step_bits).view(dtype), new
+
+
+def _wanted(
+    update: jax.Array,
+    weight: jax.Array,
+    residual: jax.Array,
+    uniform: jax.Array | None,
+    waiting: jax.Array | None,
+    dtype: Dtype,
+) -> jax.Array:
+    """The residual plus the update. Its last bit says that the update is zero."""
+    wanted, is_idle = _carried(weight, residual, dtype) + update, update == 0
+    if uniform is not None:  # Dither keeps updates below one count from stalling.
+        dither = (uniform - 0.5) * _count_unit(residual.dtype) * spacing(weight, dtype)
+        wanted += jnp.where(is_idle, 0, dither)
+    # XLA would run the whole optimizer again in each later pass. It stores a select that has two
+    # users, here in the buffer of a float32 residual, and the flag spares those passes the update.
+    return _with_flag(wanted, is_idle if waiting is None else is_idle | waiting)
+
+
+def _aim_for_counts(wanted: jax.Array, weight: jax.Array, counts: Dtype, dtype: Dtype) -> jax.Array:
+    """The weight must move on where the counts end, half a count short of the tie."""
+    # One more place of float32 keeps the sum from rounding back to the tie.
+    beyond = jnp.copysign(2.0 ** (jnp.finfo(dtype).nmant - 23), wanted)
+    return wanted + (_count_unit(counts) / 2 + beyond) * spacing(weight, dtype)
 
 
 @_compensated.defjvp

@@ -1,16 +1,17 @@
 """What a function computes from what, as one flat list of operations. Nothing is run."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
 from optx_safe._base.trees import Tree
-from optx_safe._programs.program import Op, Program, Var, trace
+from optx_safe._programs.program import Op, Program, Var
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
+# How far calls and conditionals are opened. A loop always stays one operation.
+Depth = Literal["closed", "outline", "open"]
 LOOPS = ("scan", "while")
 _UNSEEN, _KERNEL = "optx_safe_unseen", "optx_safe_kernel_"
 _LAYOUT = "sharded_like"  # It takes only a layout from its second argument.
@@ -24,8 +25,7 @@ class Node(NamedTuple):
 
 class Graph(NamedTuple):
     ops: Sequence[Node]
-    arguments: Tree  # The function's own, with a `Var` for each leaf.
-    result: Tree
+    outputs: Sequence[Var]
 
     def reached(self, sources: Tree, through: Callable[[Node], bool] = lambda _: True) -> set[Var]:
         """The leaves of `sources`, and all that is computed from them `through` such operations."""
@@ -67,68 +67,41 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
-@dataclasses.dataclass(eq=False)
-class Trace:
-    """A program, with its arguments and its result as trees of variables."""
+def flattened(program: Program, depth: Depth) -> Graph:
+    """An outline leaves our own kernels closed, which makes it far smaller."""
+    if depth == "closed":
+        return Graph(
+            [Node(op.name, _read_by(op), op.outputs) for op in program.ops], program.outputs
+        )
+    ops: list[Node] = []
 
-    program: Program
-    arguments: Tree
-    result: Tree
+    def add(program: Program, arguments: Sequence[Var]) -> list[Var]:
+        renamed = dict(zip(program.inputs, arguments, strict=True))
+        for op in program.ops:
+            inputs = [renamed.get(var, var) for var in _read_by(op)]
+            renamed.update(zip(op.outputs, add_one(op, inputs), strict=True))
+        return [renamed.get(var, var) for var in program.outputs]
 
-    @classmethod
-    def of(cls, function: Callable[..., Tree], *arguments: Tree) -> "Trace":
-        program, result = trace(function, *arguments)
-        return cls(program, jax.tree.structure(arguments).unflatten(program.inputs), result)
+    def add_one(op: Op, inputs: list[Var]) -> list[Var]:
+        if op.name == "optimization_barrier" or (op.name == "integer_pow" and op.params["y"] == 1):
+            return inputs
+        label = str(op.params.get("name"))
+        is_closed = label in (_UNSEEN, _LAYOUT) or (
+            depth == "outline" and label.startswith(_KERNEL)
+        )
+        if op.bodies and op.name not in (*LOOPS, "cond") and not is_closed:
+            return add(op.bodies[0], inputs)
+        # One body may be called many times, so each call gets variables of its own.
+        outputs = [Var(var.aval) for var in op.outputs]
+        if op.name == "cond":
+            results = [add(branch, inputs[1:]) for branch in op.bodies]
+            for output, *options in zip(outputs, *results, strict=True):
+                ops.append(Node("select_n", [inputs[0], *options], [output]))
+        elif label != _UNSEEN:
+            ops.append(Node(op.name, inputs, outputs))
+        return outputs
 
-    @functools.cached_property
-    def graph(self) -> Graph:
-        """Calls and conditionals are opened. A loop stays one operation."""
-        return self._flattened(opens_kernels=True)
-
-    @property
-    def outline(self) -> Graph:
-        """The `graph` with our own kernels left closed, which makes it a tenth of the size."""
-        return self._flattened(opens_kernels=False)
-
-    @property
-    def shallow_graph(self) -> Graph:
-        """Each call and conditional stays one operation."""
-        ops = [Node(op.name, _read_by(op), op.outputs) for op in self.program.ops]
-        return Graph(ops, self.arguments, self.result)
-
-    def _flattened(self, opens_kernels: bool) -> Graph:
-        ops: list[Node] = []
-
-        def add(program: Program, arguments: Sequence[Var]) -> list[Var]:
-            renamed = dict(zip(program.inputs, arguments, strict=True))
-            for op in program.ops:
-                inputs = [renamed.get(var, var) for var in _read_by(op)]
-                renamed.update(zip(op.outputs, add_one(op, inputs), strict=True))
-            return [renamed.get(var, var) for var in program.outputs]
-
-        def add_one(op: Op, inputs: list[Var]) -> list[Var]:
-            label = str(op.params.get("name"))
-            if op.name == "optimization_barrier" or (
-                op.name == "integer_pow" and op.params["y"] == 1
-            ):
-                return inputs
-            is_closed = label in (_UNSEEN, _LAYOUT) or (
-                label.startswith(_KERNEL) and not opens_kernels
-            )
-            if op.bodies and op.name not in (*LOOPS, "cond") and not is_closed:
-                return add(op.bodies[0], inputs)
-            # One body may be called many times, so each call gets variables of its own.
-            outputs = [Var(var.aval) for var in op.outputs]
-            if op.name == "cond":
-                results = [add(branch, inputs[1:]) for branch in op.bodies]
-                for output, *options in zip(outputs, *results, strict=True):
-                    ops.append(Node("select_n", [inputs[0], *options], [output]))
-            elif label != _UNSEEN:
-                ops.append(Node(op.name, inputs, outputs))
-            return outputs
-
-        outputs = add(self.program, self.program.inputs)
-        return Graph(ops, self.arguments, jax.tree.structure(self.result).unflatten(outputs))
+    return Graph(ops, add(program, program.inputs))
 
 
 def _read_by(op: Op) -> Sequence[Var]:

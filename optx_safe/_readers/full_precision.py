@@ -20,7 +20,7 @@ from optx_safe._base.dtypes import (
 from optx_safe._base.errors import StructureError, message
 from optx_safe._base.trees import Path, Tree, by_path, path_name
 from optx_safe._contract import checks
-from optx_safe._contract.wordings import PARAMS
+from optx_safe._contract.checks import PARAMS
 from optx_safe._inspection import ownership
 from optx_safe._numerics import compensation, rounding
 from optx_safe._readers.live_state import require_live

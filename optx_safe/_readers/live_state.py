@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from optx_safe import _states
+import optx_safe._states as _states
 from optx_safe._base.errors import StructureError
 from optx_safe._base.trees import Tree
 

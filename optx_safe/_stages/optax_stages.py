@@ -8,8 +8,7 @@ import optax
 
 from optx_safe._base.boxes import unboxed
 from optx_safe._base.dtypes import dtype_of, is_traced, is_trainable
-from optx_safe._stages.conflicts import ROUNDING_INSIDE
-from optx_safe._stages.stage import Skipping, Stage, Window
+from optx_safe._stages.stage import ROUNDING_INSIDE, Skipping, Stage, Window
 
 _MONITOR_STATE: Any = getattr(optax, "MonitorState", ())  # Optax 0.2.6 has none.
 

@@ -9,10 +9,10 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import dtype_of
 from optx_safe._base.trees import Tree, map_leaves, record_of
 from optx_safe._contract import sparse
-from optx_safe._contract.step import checked_state, is_absent
+from optx_safe._contract.step import check_wrapped_step, checked_state, is_absent
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
-from optx_safe._inspection.expected_grads import check_wrapped_step, differentiated, is_per_example
+from optx_safe._inspection.expected_grads import differentiated, is_per_example
 from optx_safe._stages import walk
 from optx_safe._states import GuardState
 

@@ -25,8 +25,8 @@ from optx_safe._base.dtypes import (
 from optx_safe._base.errors import DtypeError, StructureError, message
 from optx_safe._base.trees import Leaves, Tree, flatten, record_of, spread_prefix, trainable, widen
 from optx_safe._contract import checks
+from optx_safe._contract.checks import STATE
 from optx_safe._contract.step import LeafStep, Step, check_step, checked_state
-from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
 from optx_safe._numerics import compensation, devices, noise, stochastic

@@ -14,13 +14,12 @@ from optx_safe._base.errors import ShapeError, WideStateWarning, message
 from optx_safe._base.rows import Rows, is_rows
 from optx_safe._base.trees import Leaves, Shape, Tree, flatten, path_names, record_of
 from optx_safe._contract import sparse
-from optx_safe._contract.step import LeafStep, Step, checked_state
+from optx_safe._contract.step import LeafStep, Step, check_wrapped_step, checked_state
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import checked_init
 from optx_safe._inspection import joins, ownership
-from optx_safe._inspection.expected_grads import check_wrapped_step
 from optx_safe._numerics import rows
-from optx_safe._stages import conflicts
+from optx_safe._stages.stage import WINDOW_INSIDE
 from optx_safe._states import RowSparseState
 
 _WHO = "row_sparse"
@@ -132,19 +131,16 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
 
     step = small.with_leaves(map(marked_leaf, range(len(touched)), small.leaves))
     state = ownership.map_owned(marked, small.tree(small.grads), state)
-    trace = joins.traced(inner, step, state)
-    found = joins.find(trace, step, state)
+    traced = inner.traced(step, state)
     paths = path_names(small.tree(small.grads))
 
-    def tables_among(indices: frozenset[int]) -> list[tuple[str, str]]:
+    def tables_among(indices: set[int]) -> list[tuple[str, str]]:
         return [(paths[i], "has Rows as its gradient") for i in sorted(indices) if touched[i]]
 
-    if tables := tables_among(found.steps):
+    if tables := tables_among(joins.between_leaves(traced).steps):
         headline = f"{inner.label}: it gathers gradients over steps, but each touches other rows"
-        raise ValueError(message(headline, tables, conflicts.WINDOW_INSIDE.remedy))
-    if tables := tables_among(
-        joins.joined_rows(trace, ownership.owners(step.tree(step.grads), state))
-    ):
+        raise ValueError(message(headline, tables, WINDOW_INSIDE.remedy))
+    if tables := tables_among(joins.between_rows(traced)):
         headline = (
             f"{inner.label}: it is not element-wise, so its step would depend on which rows are "
             "listed, and differ from the dense one"

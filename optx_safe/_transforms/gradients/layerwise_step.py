@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from optx_safe._base.dtypes import dtype_of
+from optx_safe._base.dtypes import strong
 from optx_safe._base.trees import Tree
 from optx_safe._contract import checks
 from optx_safe._contract.checks import ErrorWording
@@ -94,10 +93,11 @@ def layerwise_step(
             new = layer(own, carry, batch, *args)
             nnx_state.refuse_lost_changes(_WHO, (path for path, _ in watch.changes()))
             checks.require_alike(_WHO, _CARRY, new, carry)
-            return jax.tree.map(devices.resharded_like, _strong(new), carry), None
+            return jax.tree.map(devices.resharded_like, jax.tree.map(strong, new), carry), None
 
         watch = nnx_state.Watch(rest)
-        carry, _ = jax.lax.scan(one_layer, _strong(before(rest, batch, *args)), split.stack)
+        first = jax.tree.map(strong, before(rest, batch, *args))
+        carry, _ = jax.lax.scan(one_layer, first, split.stack)
         result = after(rest, carry, batch, *args)
         if not has_aux:
             nnx_state.refuse_lost_changes(_WHO, (path for path, _ in watch.changes()))
@@ -105,7 +105,3 @@ def layerwise_step(
 
     settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas=None)
     return TrainStep(settings, donate=False)
-
-
-def _strong(carry: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype_of(leaf)), carry)

@@ -14,12 +14,12 @@ from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 
 Loss = Callable[[Tree, jax.Array], tuple[jax.Array, Tree]]  # Of a micro-batch, by its number.
-# JAX does not export the last of these.
 _CANNOT_LEAVE_UNREDUCED = (
     NotImplementedError,
     TypeError,
     ValueError,
-    *(kind for kind in Exception.__subclasses__() if kind.__name__ == "ShardingTypeError"),
+    # JAX's type checker has errors of its own, which it does not export.
+    *(kind for kind in Exception.__subclasses__() if kind.__module__ == jax.typeof.__module__),
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dtypes import as_array, dtype_of, is_array
+from optx_safe._base.dtypes import as_array, is_array, strong
 from optx_safe._base.sizes import bytes_of
 from optx_safe._base.trees import Tree, is_none, path_name, split_arrays
 from optx_safe._inner.inner import Inner
@@ -131,5 +131,4 @@ class TracedStep:
 
 
 def _strong(leaf: Any) -> Any:
-    """A weak type would change in the first step, and so have the second one traced again."""
-    return jnp.asarray(as_array(leaf), dtype_of(leaf)) if is_array(leaf) else leaf
+    return strong(as_array(leaf)) if is_array(leaf) else leaf

@@ -14,8 +14,8 @@ from optx_safe._base.dtypes import INT32, cast, is_half, scalar_dtype, storage_d
 from optx_safe._base.hyperparams import Scalar
 from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
+from optx_safe._contract.checks import STATE
 from optx_safe._contract.step import check_step, checked_state
-from optx_safe._contract.wordings import STATE
 from optx_safe._numerics import devices, marks
 from optx_safe._numerics.kernels import leaf_kernel
 from optx_safe._states import SgdState

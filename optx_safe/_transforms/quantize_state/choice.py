@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import optax
 
 from optx_safe._base.boxes import unboxed
 from optx_safe._base.coded import is_codes
@@ -16,6 +17,7 @@ from optx_safe._base.errors import WideStateWarning, message
 from optx_safe._base.trees import Path, Tree, flatten, path_name
 from optx_safe._contract.step import Step
 from optx_safe._inspection import must_stay_wide, ownership
+from optx_safe._inspection.traced_update import TracedUpdate
 from optx_safe._numerics import codes
 from optx_safe._stages import walk
 
@@ -32,7 +34,7 @@ class StatePath(tuple[Any, ...]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Choice:
-    tx: Any
+    tx: optax.GradientTransformationExtraArgs
     min_size: int
     keep: Callable[[StatePath], bool] | None
     version: int  # Of the checkpoint format.
@@ -64,7 +66,7 @@ class Choice:
             return [(path_name(with_paths[i][0]), str(decoded[i].dtype)) for i in sorted(indices)]
 
         if coded and not _is_judged_by_init(*call):
-            trace = must_stay_wide.traced(self.tx, weights, state, step.keywords)
+            trace = TracedUpdate(self.tx.update, weights, state, weights, step.keywords)
             copied = must_stay_wide.copied_by_init(self.tx, weights)
             if wrong := must_stay_wide.by_update(trace, coded, copied, self.version):
                 headline = (

@@ -11,17 +11,10 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.coded import Codes, boxes_inside, boxes_outside, is_codes
 from optx_safe._base.dtypes import shape_of
-from optx_safe._base.trees import (
-    Leaves,
-    Tree,
-    abstract_call,
-    record_of,
-    trainable,
-    widen,
-)
+from optx_safe._base.trees import Leaves, Tree, abstract_call, record_of, trainable, widen
 from optx_safe._contract import checks
+from optx_safe._contract.checks import STATE
 from optx_safe._contract.step import LeafStep, Step
-from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._inspection.must_stay_wide import FORMATS

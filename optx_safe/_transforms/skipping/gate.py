@@ -1,7 +1,7 @@
 """Dropping a step, whatever lies inside."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.step import LeafStep, Step
 from optx_safe._inner import flushing
 from optx_safe._inner.inner import Inner
+from optx_safe._inspection import roll_call
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
 from optx_safe._numerics.kernels import idle_unless, run_if
@@ -32,19 +33,29 @@ class Outcome(NamedTuple):
 class Gate:
     """One call of a wrapper that may drop it.
 
-    With no window inside, the whole inner state is kept or dropped. A window has to hear of a
-    dropped call, which may still flush it, and it can ignore a gradient in place, where a
-    conditional around it would need temporaries. So then the inner stage always runs, with
-    `discard=`, and everything outside the windows is put back.
+    Attributes:
+        windows: Those inside, if keywords reach them all. Otherwise the stage counts as plain.
+        weight: Of this micro-batch, where there is a window to weigh it.
     """
 
-    def __init__(self, inner: Inner, step: Step, inner_state: Tree, axis_name: Any) -> None:
-        self._inner, self._step, self._state = inner, step, inner_state
-        self.windows, self._axes = self._roll_call()
+    def __init__(self, inner: Inner, step: Step, state: Tree, axis_name: Hashable | None) -> None:
+        self._inner, self._step, self._state = inner, step, state
+        all_reached, self._axes = roll_call.windows_reached(
+            lambda **more: inner.update(step.with_keywords(**more), state), state
+        )
+        if not all_reached:
+            _refuse_a_flush(step)
         if axis_name is not None:
             self._axes += Replicas(step.who, axis_name).bound_axes()
+        self.windows = walk.windows(state) if all_reached else []
         weight = step.keywords.get("weight", 1.0) if self.windows else 1.0
         self.weight = keywords.checked_weight(step.who, weight, scalar_dtype(step.dtypes))
+
+    def run(self, bad: jax.Array, shared: jax.Array) -> Outcome:
+        """Runs the inner stage, unless any replica that shares `shared` finds its call `bad`."""
+        if self.windows:
+            return self._around_windows(bad, shared)
+        return self._around_a_plain_stage(self.anywhere(bad, shared))
 
     def replica_axes(self, value: jax.Array, shared: jax.Array) -> Axes:
         """The axes along which `value` may differ, although `shared` has one copy."""
@@ -54,73 +65,65 @@ class Gate:
         """Whether `flag` holds on any replica that shares `shared`."""
         return devices.on_any(flag, self.replica_axes(flag, shared))
 
-    def run(self, bad: jax.Array, shared: jax.Array) -> Outcome:
-        """Runs the inner stage, unless any replica that shares `shared` finds its call `bad`."""
-        anywhere = functools.partial(self.anywhere, shared=shared)
+    def _around_a_plain_stage(self, bad: jax.Array) -> Outcome:
+        """The whole new state is kept, or none of it."""
         step, counts = self._step, ~self._flag("discard")
-        if not self.windows:
-            bad = anywhere(bad)
-            updates, new = self._run_if(counts & ~bad)
-            return Outcome(updates, new, counts & ~bad, counts & bad, counts & ~bad)
+        passed = counts & ~bad
 
-        spoiled = skipped = hidden = anywhere(bad)
-        real = jnp.asarray(True)
+        def run_inner(state: Tree) -> tuple[Leaves, Tree]:
+            updates, new = self._inner.update(step, state)
+            return step.map(lambda leaf, update: cast(update, leaf.dtype), updates), new
+
+        if any(stage.view == "decoded" for _, stage in walk.nodes(self._state)):
+            # A conditional stores all that enters or leaves it, here in float32: 12 bytes a weight.
+            # A select fuses into the step, and a skip is too rare for the wasted work to matter.
+            updates, new = run_inner(self._state)
+            updates = step.map(lambda _, update: idle_unless(passed, update), updates)
+            new = flushing.select(passed, new, self._state)
+        else:
+            updates, new = run_if(passed, run_inner, self._state)
+        return Outcome(updates, new, ran=passed, skipped=counts & bad, passed=passed)
+
+    def _around_windows(self, bad: jax.Array, shared: jax.Array) -> Outcome:
+        """A dropped call may still flush a window, so the inner stage always runs.
+
+        The windows are told to discard the gradient, and everything outside them is put back.
+        """
+        step, counts = self._step, ~self._flag("discard")
+        spoiled = self.anywhere(bad, shared)
+        skipped, hidden, is_real = spoiled, spoiled, jnp.asarray(True)
         if "weight" in step.keywords:
-            padding = self.weight == 0
-            skipped, real = anywhere(bad & ~padding), anywhere(~padding)
-            hidden = skipped | (spoiled & padding)
-        discard, sound = skipped | ~counts, counts & ~spoiled
+            # Padding weighs 0, and its gradient is often 0 / 0. It is hidden, but it is no skip.
+            is_padding = self.weight == 0
+            skipped = self.anywhere(bad & ~is_padding, shared)
+            is_real = self.anywhere(~is_padding, shared)
+            hidden = skipped | (spoiled & is_padding)
+
+        discard = skipped | ~counts
         clean = step.with_grads(step.map(lambda leaf: _zeros_if(hidden, leaf)))
         updates, new = self._inner.update(clean.with_keywords(discard=discard), self._state)
 
-        ran, heard = sound | flushing.any_window_ran(new), ~discard | self._flag("flush")
+        sound = counts & ~spoiled
+        ran = sound | flushing.any_window_ran(new)
+        heard = ~discard | self._flag("flush")
         updates, new = flushing.windows_only_unless(sound, step, updates, new, self._state, heard)
-        return Outcome(updates, new, ran, counts & skipped, real & ~discard)
+        return Outcome(updates, new, ran, skipped=counts & skipped, passed=is_real & ~discard)
 
     def _flag(self, name: str) -> jax.Array:
         return keywords.checked_flag(self._step.who, name, self._step.keywords.get(name, False))
 
-    def _run_if(self, sound: jax.Array) -> tuple[Leaves, Tree]:
-        if not any(stage.view == "decoded" for _, stage in walk.nodes(self._state)):
-            return run_if(sound, self._run_inner, self._state)
-        # A conditional stores all that enters or leaves it, here in float32: 12 bytes a weight.
-        # A select fuses into the step, and a skip is too rare for the wasted work to matter.
-        updates, new = self._run_inner(self._state)
-        updates = self._step.map(lambda _, update: idle_unless(sound, update), updates)
-        return updates, flushing.select(sound, new, self._state)
 
-    def _run_inner(self, state: Tree) -> tuple[Leaves, Tree]:
-        updates, new = self._inner.update(self._step, state)
-        return self._step.map(lambda leaf, update: cast(update, leaf.dtype), updates), new
-
-    def _roll_call(self) -> tuple[list[walk.Node], Axes]:
-        """The windows inside, if keywords reach them all, and the names of their replicas.
-
-        A state shows neither: a foreign wrapper may drop keywords, and axis names are not stored.
-        """
-        windows, answers = walk.windows(self._state), []
-        if not windows:
-            return [], ()
-        step = self._step.with_keywords(**{keywords.ROLL_CALL: keywords.Listener(answers.append)})
-        try:
-            jax.eval_shape(lambda: self._inner.update(step, self._state))
-        except TypeError as error:
-            if keywords.ROLL_CALL not in str(error):  # Otherwise some stage lists its keywords.
-                raise
-        axes = tuple(axis for answer in answers for axis in answer)
-        if len(answers) >= len(windows):
-            return windows, axes
-        flush = self._step.keywords.get("flush", False)
-        if is_traced(flush) or flush:
-            raise ValueError(
-                f"{step.who}: a stage inside it does not pass every keyword on to its window, so "
-                "`flush=True` would be lost on a skipped step.\nHave it pass on **extra_args."
-            )
-        return [], axes
+def _refuse_a_flush(step: Step) -> None:
+    flush = step.keywords.get("flush", False)
+    if is_traced(flush) or flush:
+        raise ValueError(
+            f"{step.who}: a stage inside it does not pass every keyword on to its window, so "
+            "`flush=True` would be lost on a skipped step.\nHave it pass on **extra_args."
+        )
 
 
 def _zeros_if(condition: jax.Array, leaf: LeafStep) -> jax.Array:
-    # JAX cannot select these. They go to a window, which can.
+    # JAX cannot select unreduced gradients. They go to a window, which can.
     if devices.unreduced_axes(leaf.grad):
         return leaf.grad
     return jnp.where(condition, 0, leaf.grad)

@@ -22,7 +22,7 @@ from optx_safe._numerics import devices
 from optx_safe._stages.order import wrong_orders
 from optx_safe._states import LossScalingState
 from optx_safe._transforms.skipping.gate import Gate
-from optx_safe._transforms.skipping.nonfinite import (
+from optx_safe._transforms.skipping.skip_nonfinite import (
     SCALARS,
     initial_fields,
     reaches,

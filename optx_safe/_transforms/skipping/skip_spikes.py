@@ -11,8 +11,8 @@ from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.dtypes import BOOL, FLOAT32, INT32
 from optx_safe._base.trees import Leaves, Tree, record_of
 from optx_safe._contract import checks
+from optx_safe._contract.checks import STATE
 from optx_safe._contract.step import Step
-from optx_safe._contract.wordings import STATE
 from optx_safe._inner.inner import Inner
 from optx_safe._inner.wrapper import wrapper
 from optx_safe._numerics import norms

@@ -29,7 +29,7 @@ class Loss(NamedTuple):
     weights: Collection[Var]  # Frozen ones too.
     differentiated: Collection[Var]
     batch: Collection[Var]
-    index: Var  # Of the micro-batch.
+    number: Var  # Of the micro-batch.
 
 
 class Roles:
@@ -37,8 +37,8 @@ class Roles:
         program = loss.program
         self.weight_of = {weight: weight for weight in loss.weights}  # For them and their views.
         self.preamble: set[Var] = set()
-        self.activations = {loss.index}
-        self.from_batch = {*loss.batch, loss.index}
+        self.activations = {loss.number}
+        self.from_batch = {*loss.batch, loss.number}
         from_arguments = {var for var in program.constants if is_traced(var.value)}
         for op in program.ops:
             if not self.from_batch.isdisjoint(op.inputs):

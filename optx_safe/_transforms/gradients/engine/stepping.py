@@ -43,8 +43,7 @@ class Stepper:
         def one_block(loop: Any) -> Any:
             done, sound, held = loop
             span = Span(jnp.minimum(done, length - size), size)  # The last may overlap.
-            rows = None if grad is None else span.of(sliceable_grad, 0)
-            rows = None if grad is None else restored(rows, grad.dtype)
+            rows = jax.tree.map(lambda x: restored(span.of(x, 0), grad.dtype), sliceable_grad)
             return done + size, *self.rows(
                 sound, held, rows, 0, span, done if length % size else None
             )

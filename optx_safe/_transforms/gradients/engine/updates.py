@@ -16,9 +16,11 @@ from optx_safe._base.dtypes import cast
 from optx_safe._base.errors import message
 from optx_safe._base.trees import Tree, TreeDef, abstract_call, path_names, record_of
 from optx_safe._contract.check_state import check_state
+from optx_safe._contract.step import check_wrapped_step
 from optx_safe._inner.inner import Inner
 from optx_safe._inspection import joins, ownership
-from optx_safe._inspection.expected_grads import check_wrapped_step, grad_dtypes
+from optx_safe._inspection.expected_grads import grad_dtypes
+from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
 from optx_safe._programs import flow
 from optx_safe._programs.fingerprint import Fingerprints
 from optx_safe._programs.inlining import inlined
@@ -103,67 +105,66 @@ class Updates:
     def __init__(
         self, inner: Inner, treedef: TreeDef, weights: Mapping[int, Any], state: Tree
     ) -> None:
-        self._inner = inner
         params = treedef.unflatten(map(weights.get, range(treedef.num_leaves)))
-        self._names = path_names(params)
+        self._label, self._names = inner.label, path_names(params)
         params, state, shown = _as_the_optimizer_sees(inner, params, state)
-        step = _abstract_step(inner, params, state)
-        trace = joins.traced(inner, step, state)
-        found = joins.find(trace, step, state)
+        traced = inner.traced(_abstract_step(inner, params, state), state)
+        found = joins.between_leaves(traced)
         self._refuse(found.steps, *_JOINS_STEPS)
         self._refuse(found.leaves, *_JOINS_LEAVES)
 
-        program, (updates, new_state) = trace.program, trace.result
-        if program.has_effects:  # So that a print goes with the leaf that it reads.
-            program = inlined(program, lambda op: op.name == "jit" and op.has_effects)
-            updates, new_state = jax.tree.structure(trace.result).unflatten(program.outputs)
-        grads, old_state, variables, _ = trace.arguments
-        old, new = jax.tree.leaves(old_state), jax.tree.leaves(new_state)
-        self.weights = {i: variables[i] for i in weights}
-        self.state = dict(zip(shown, old, strict=True))
-        self.values = {variables[i]: weight for i, weight in weights.items()}
-        self.values |= dict(zip(old, jax.tree.leaves(state), strict=True))
-        self.values |= {var: var.value for var in program.constants}
-        self.differentiated = {variables[i] for i in weights if i not in found.ignored}
-
-        owner_of = {var: i for i in weights for var in (grads[i], variables[i])}
-        changes: dict[int | None, dict[Var, Var]] = {i: {} for i in (None, *weights)}
-        for before, after, owner in zip(old, new, found.owners, strict=True):
-            if after is not before:
-                changes[owner][before] = after
-                if owner is not None:
-                    owner_of[before] = owner
-        common, effects = _common(program, owner_of), _effects(program, owner_of)
-        headers = _headers(old_state)
-
+        if traced.program.has_effects:  # So that a print goes with the leaf that it reads.
+            traced.program = inlined(traced.program, lambda op: op.name == "jit" and op.has_effects)
+        ends = traced.dataflow("closed")
+        self.weights = ends.weights
+        self.state = dict(zip(shown, ends.old, strict=True))
+        self.values = {ends.weights[i]: weight for i, weight in weights.items()}
+        self.values |= dict(zip(ends.old, jax.tree.leaves(state), strict=True))
+        self.values |= {var: var.value for var in traced.program.constants}
+        self.differentiated = {var for i, var in ends.weights.items() if i not in found.ignored}
         self.leaves: dict[Var, LeafUpdate] = {}
-        for i in sorted(weights.keys() - found.still):
-            leaf = self.leaves[variables[i]] = LeafUpdate(
-                variables[i],
-                grads[i],
-                updates[i],
-                changes[i],
-                headers,
-                effects.get(i, ()),
-                program,
-                common.__contains__,
+        self.shared, self.common = self._take_apart(traced, ends, found)
+
+    def _take_apart(
+        self, traced: TracedUpdate, ends: Dataflow, found: joins.Joins
+    ) -> tuple[dict[Var, Var], Part]:
+        """Fills `leaves`, and returns what is left."""
+        owner_of = {var: i for i in ends.weights for var in (ends.grads[i], ends.weights[i])}
+        changes: dict[int | None, dict[Var, Var]] = {i: {} for i in (None, *ends.weights)}
+        for old, new, owner in zip(ends.old, ends.new, found.owners, strict=True):
+            if new is not old:
+                changes[owner][old] = new
+                if owner is not None:
+                    owner_of[old] = owner
+
+        def refuse_others(part: Part, own: int | None) -> None:
+            """What cannot be opened, such as a `shard_map`, may take several leaves."""
+            self._refuse({owner_of.get(var, own) for var, _ in part.needs} - {own}, *_JOINS_LEAVES)
+
+        program, headers = traced.program, _headers(traced.state)
+        common, effects = _common(program, owner_of), _effects(program, owner_of)
+        read: set[Var] = set()
+        for i in sorted(ends.weights.keys() - found.still):
+            leaf = self.leaves[ends.weights[i]] = LeafUpdate(
+                weight=ends.weights[i],
+                grad=ends.grads[i],
+                update=ends.updates[i],
+                changes=changes[i],
+                headers=headers,
+                effects=effects.get(i, ()),
+                program=program,
+                is_common=common.__contains__,
             )
-            self._refuse(
-                {owner_of.get(var, i) for var, _ in leaf.part().needs} - {i}, *_JOINS_LEAVES
-            )
-        self.shared = changes[None]
-        read = common.intersection(var for leaf in self.leaves.values() for var in leaf.reads())
-        wanted = [*self.shared.values(), *sorted(read)]
-        self.common = Part(
-            program, map(Request, wanted), effects=effects.get(None, ()), keeps_rules=False
-        )
-        self._refuse(
-            {owner_of[var] for var, _ in self.common.needs if var in owner_of}, *_JOINS_LEAVES
-        )
+            refuse_others(leaf.part(), i)
+            read.update(leaf.reads())
+        wanted = map(Request, [*changes[None].values(), *sorted(read & common)])
+        rest = Part(program, wanted, effects=effects.get(None, ()), keeps_rules=False)
+        refuse_others(rest, None)
+        return changes[None], rest
 
     def _refuse(self, leaves: Any, problem: str, remedy: str) -> None:
         if rows := [(self._names[i], "is concerned") for i in sorted(leaves)]:
-            raise ValueError(message(f"{self._inner.label}: {problem}", rows, remedy, limit=3))
+            raise ValueError(message(f"{self._label}: {problem}", rows, remedy, limit=3))
 
 
 def _as_the_optimizer_sees(inner: Inner, params: Tree, state: Tree) -> tuple[Tree, Tree, list[int]]:
@@ -220,4 +221,4 @@ def _effects(program: Program, owner_of: Mapping[Var, int]) -> dict[int | None, 
 
 def _headers(state: Tree) -> dict[Var, Var]:
     coded = filter(is_codes, jax.tree.leaves(state, is_leaf=is_codes))
-    return dict(map(jax.tree.leaves, coded))
+    return {jax.tree.leaves(node)[0]: jax.tree.leaves(node)[1] for node in coded}
