@@ -87,7 +87,7 @@ def open_model(monkeypatch):
 @pytest.mark.costly
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_and_its_export_have_the_logits_of_transformers(name, open_model, tmp_path):
-    expected = json.loads((ROOT / "tests/transformers_logits.json").read_text())[name]
+    expected = json.loads((ROOT / "tests/examples/transformers_logits.json").read_text())[name]
     source = open_model(write(tmp_path / "source", *MODELS[name]))
     source.export(jax.tree.leaves_with_path(source.weights()), tmp_path / "copy")
     for model in (source, open_model(str(tmp_path / "copy"))):

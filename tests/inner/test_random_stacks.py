@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import optx_safe as ox
-from tests import stack_model as model
 from tests.helpers import assert_close, assert_same_bits, make_step
+from tests.inner import stack_model as model
 
 NAMES = ("a", "b", "c")
 CORES = {

@@ -11,8 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optx_safe as ox
-from tests import format_3
-from tests.format_3 import REFUSED, UNCHANGED, WIDENED
+from tests.compatibility import format_3
+from tests.compatibility.format_3 import REFUSED, UNCHANGED, WIDENED
 from tests.helpers import ROOT, assert_close, assert_same_bits, make_step
 
 FOLDER = ROOT / "tests/released/3"

@@ -12,9 +12,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
-from tests import layered_model as model
 from tests.helpers import assert_close, assert_same_bits, collectives, make_step, needs_jax
-from tests.layered_model import BATCH
+from tests.transforms.gradients import layered_model as model
+from tests.transforms.gradients.layered_model import BATCH
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 PARAMS = model.init()

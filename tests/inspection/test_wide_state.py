@@ -8,7 +8,7 @@ import optax.contrib
 import pytest
 
 import optx_safe as ox
-from tests import format_3
+from tests.compatibility import format_3
 from tests.helpers import assert_close, assert_same_bits, random_like, scan, train
 
 ADAM = optax.adam(1e-2)

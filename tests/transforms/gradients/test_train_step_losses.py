@@ -11,7 +11,7 @@ from jax import lax
 
 import optx_safe as ox
 from tests.helpers import assert_close, random_like
-from tests.steps import assert_ordinary, directly, ordinary, run
+from tests.transforms.gradients.steps import assert_ordinary, directly, ordinary, run
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 TX = optax.sgd(0.1, 0.9)

@@ -9,8 +9,8 @@ import pytest
 
 import optx_safe as ox
 from tests.helpers import assert_close, assert_same_bits, make_step, random_like
-from tests.steps import assert_ordinary, directly, run
-from tests.test_train_step_losses import LIST, STACK, X, blocks, error, scanned
+from tests.transforms.gradients.steps import assert_ordinary, directly, run
+from tests.transforms.gradients.test_train_step_losses import LIST, STACK, X, blocks, error, scanned
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 PARAMS = {"first": LIST[0], "stack": STACK}

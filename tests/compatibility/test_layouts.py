@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optx_safe as ox
-from tests import layouts
+from tests.compatibility import layouts
 from tests.helpers import ROOT, assert_close, assert_same_bits, train
 
 FOLDER = ROOT / "tests/released/2/layouts"

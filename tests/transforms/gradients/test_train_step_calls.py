@@ -12,8 +12,18 @@ from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
 from tests.helpers import assert_close, needs_jax, random_like
-from tests.steps import directly, ordinary, run
-from tests.test_train_step_losses import LIST, STACK, TX, X, blocks, error, l2, layer, scanned
+from tests.transforms.gradients.steps import directly, ordinary, run
+from tests.transforms.gradients.test_train_step_losses import (
+    LIST,
+    STACK,
+    TX,
+    X,
+    blocks,
+    error,
+    l2,
+    layer,
+    scanned,
+)
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 EIGHT_BITS = ox.mixed_precision(ox.quantize_state(optax.adamw(0.01)), residual_dtype="int8")
