@@ -27,7 +27,7 @@ finetune: $(VENV)/.has-finetune
 $(VENV)/.has-test: PINS ?= 'jax<0.12.2'
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow" $(ARGS)
 
 test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"

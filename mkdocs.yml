@@ -8,18 +8,18 @@ theme:
       scheme: slate
 nav:
   - index.md
-  - memory.md
+  - migrating.md
+  - accumulation.md
+  - train-step.md
   - half-precision.md
   - 8-bit-state.md
-  - layerwise.md
-  - accumulation.md
+  - memory.md
   - embeddings.md
   - finetuning.md
   - debugging.md
   - contract.md
   - devices.md
   - frameworks.md
-  - migrating.md
   - performance.md
   - architecture.md
   - api.md

@@ -37,7 +37,6 @@ def main() -> None:
         "hard-gradients": recipes.hard_gradients,
         "accuracy": lambda: half_precision.accuracy(arguments.data),
         "finetuning": lambda: finetuning.run(arguments.write),
-        "smol": finetuning.smol,
         "smol-1.7b": finetuning.largest,
         "memory": headlines.memory,
         "comparison": headlines.comparison,

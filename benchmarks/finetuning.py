@@ -57,20 +57,14 @@ def run(write: bool) -> str:
     return f"{pages.table(['distilgpt2', *_HEADER], rows)}\n\n{pages.machine()}"
 
 
-def _smol(size: str, steps: int) -> list[str]:
-    return ["--model", f"HuggingFaceTB/SmolLM2-{size}-Instruct", "--steps", str(steps)]
-
-
-def smol() -> str:
-    rows = []
-    for size, steps in (("135M", 10), ("360M", 5)):
-        for name, options in _RUNS.items():
-            rows.append(
-                [f"{size}, {steps} steps", name, *_measure(_smol(size, steps) + options)[0]]
-            )
-    return f"{pages.table(['SmolLM2', 'Recipe', *_HEADER], rows, 2)}\n\n{pages.machine()}"
-
-
 def largest() -> str:
-    cells = _measure([*_smol("1.7B", 3), "--save-every", "2"], killed_after=2)[0]
+    options = [
+        "--model",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "--steps",
+        "3",
+        "--save-every",
+        "2",
+    ]
+    cells = _measure(options, killed_after=2)[0]
     return f"{pages.table(['SmolLM2', *_HEADER], [['1.7B, 3 steps', *cells]])}\n\n{pages.machine()}"

@@ -19,36 +19,40 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
 
 
 def memory() -> str:
-    tables = {"H100, 6.7B weights": "h100-peaks", "CPU, 1.3B weights": "peaks-newest"}
-    steps = ["Int8 residual, `layerwise_step`", "Int8 residual, ordinary step", "Float32 Optax"]
-    rows = [
-        [label, *(f"{float(_column(table, 'Peak, B/weight', Step=step)[0]):.1f}" for step in steps)]
-        for label, table in tables.items()
+    llama = "NNX Llama, a list of 8 blocks"
+    models = [
+        (llama, "H100", "h100-any-model"),
+        (llama, "CPU", "any-model"),
+        ("Linen encoder-decoder, two scans on axis 0", "CPU", "any-model"),
+        ("NNX Llama, half of it a tied table", "CPU", "any-model"),
     ]
-    return pages.table(
-        ["Peak, bytes a weight", "`layerwise_step`", "Ordinary step", "Float32 Optax"], rows
-    )
+    columns, rows = ["`train_step`", "Float32 Optax"], []
+    for model, device, table in models:
+        rows.append([model, device, *(_column(table, key, Model=model)[0] for key in columns)])
+    return pages.table(["Peak, bytes a weight", "Compiled for", *columns], rows, 2)
 
 
 def comparison() -> str:
     names = ["8-bit state, int8 residual", "Optax, float32", flash_peer.NAME]
     labels = {
-        "Parameters plus state, B/weight": "Held, B/weight",
+        "Parameters plus state, bytes a weight": "Held, B/weight",
+        "Time of the update on a CPU, over float32's": "Time over float32's",
         "Held-out loss of a small transformer": "Held-out loss",
     }
     rows = [
         [label, *("".join(_column("recipes", key, Recipe=name)) or "-" for name in names)]
         for label, key in labels.items()
     ]
-    for label, key in (
-        ("Error of Adam's updates on hard gradients", "Error"),
-        ("The median weight's error", "Median weight's"),
-    ):
-        ours, peer = (
-            _column("hard-gradients", key, Optimizer=name)
-            for name in ("Adam", f"Adam in {flash_peer.NAME}")
-        )
-        rows.append([label, _span(ours), "-", _span(peer) if peer else "-"])
+    streams = {
+        "Error of the median weight's updates, if all gradients are of one size": "All of one size",
+        "The same, if most gradients are rare and small": "Most are rare and 30x smaller",
+    }
+    for label, stream in streams.items():
+        cells = []
+        for name in ("Adam", f"Adam in {flash_peer.NAME}"):
+            found = _column("hard-gradients", "Median weight's", Optimizer=name, Gradients=stream)
+            cells.append(f"{float(found[0]):.0%}" if found else "-")
+        rows.append([label, cells[0], "-", cells[1]])
     return pages.table(["AdamW", "optx_safe", "Optax, float32", flash_peer.NAME], rows)
 
 

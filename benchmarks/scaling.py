@@ -15,7 +15,7 @@ import optx_safe
 from benchmarks import pages
 from benchmarks.timing import ADAMW, PAIRS, Shapes, compiled_step, eight_bits
 
-COMPILE_HEADER = ["Step", "Ours, s", "Optax, s", "Ratio"]
+_HEADER = ["Step", "Ours, s", "Optax, s", "Ratio"]
 
 
 def _cold_seconds(jobs: Sequence[Callable[[], object]], rounds: int = 3) -> list[float]:
@@ -37,11 +37,11 @@ def _leaves(count: int) -> Shapes:
     return [(16, 16 + i % 10) for i in range(count)]
 
 
-def unstacked_llama(sharding: Any = None, **options: Any) -> list[str]:
+def _unstacked_llama() -> list[str]:
     """A row of the table: the recommended stack on 72 leaves, against float32 AdamW."""
     shapes: Shapes = [*[(256,)] * 2, *[(256, 256)] * 4, (704, 256), (704, 256), (256, 704)] * 8
     pair = (eight_bits(ADAMW, residual_dtype="int8"), "bfloat16"), (ADAMW, "float32")
-    jobs = [functools.partial(compiled_step, tx, shapes, d, sharding, **options) for tx, d in pair]
+    jobs = [functools.partial(compiled_step, tx, shapes, d) for tx, d in pair]
     return _row("8-bit AdamW, int8 residual, 72 leaves of a Llama", *_cold_seconds(jobs, rounds=1))
 
 
@@ -54,7 +54,7 @@ def compilation() -> str:
     for name, pair in PAIRS.items():
         jobs = [functools.partial(compiled_step, tx, _leaves(100), "float32") for tx in pair]
         rows.append(_row(f"{name}, 100 small leaves", *_cold_seconds(jobs)))
-    return f"{pages.table(COMPILE_HEADER, [*rows, unstacked_llama()])}\n\n{pages.machine()}"
+    return f"{pages.table(_HEADER, [*rows, _unstacked_llama()])}\n\n{pages.machine()}"
 
 
 def _check_seconds(params: Any, init: Any) -> float:

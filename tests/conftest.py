@@ -11,9 +11,11 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.par
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
+import jax.extend.backend
 import pytest
 
 gc.set_threshold(50_000)  # Tracing makes many objects that live long.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -34,21 +36,21 @@ def _case(item, argument):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
-    # An eager call compiles each operation on its own.
-    some_eager = _one_in(3)
-    items[:] = [item for item in items if _case(item, "variant") != "eager" or some_eager(item)]
+    """No case is dropped: what `make test` leaves out is marked slow, or counted as deselected."""
     if config.getoption("--sample"):
-        # Temporaries change with each release of JAX, so all those tests stay.
-        sampled = _one_in(5)
-        items[:] = [
-            item
-            for item in items
-            if sampled(item) or "temporar" in item.name or item.path.name == "test_memory.py"
-        ]
+        sampled, kept, left_out = _one_in(5), [], []
+        for item in items:
+            # Temporaries change with each release of JAX, so all those tests stay.
+            stays = sampled(item) or "temporar" in item.name or item.path.name == "test_memory.py"
+            (kept if stays else left_out).append(item)
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = kept
         return
-    quick = _one_in(5)
+    quick, quick_eager = _one_in(5), _one_in(3)
     for item in items:
-        if item.get_closest_marker("costly") and not quick(item):
+        # An eager call compiles each operation on its own, and its jitted twin always runs.
+        repeats_a_twin = _case(item, "variant") == "eager" and not quick_eager(item)
+        if repeats_a_twin or (item.get_closest_marker("costly") and not quick(item)):
             item.add_marker(pytest.mark.slow)
 
 
@@ -89,5 +91,7 @@ def variant(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _bounded_memory():
+    """Files share many programs, so the caches are kept for as long as they are small."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 3000:
+        jax.clear_caches()

@@ -1,6 +1,7 @@
 """Runs one Markdown page as a reader would: `python` blocks as code, `pycon` blocks as doctests."""
 
 import doctest
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ def run(page):
             test = doctest.DocTestParser().get_doctest(code, names, page.name, page.name, 0)
             runner.run(test, clear_globs=False)
             names = test.globs
+    for name, test in list(names.items()):
+        if name.startswith("test_"):  # A page that shows tests must pass them.
+            marks = getattr(test, "pytestmark", ())
+            for arguments in itertools.product(*(mark.args[1] for mark in marks)):
+                test(*arguments)
     return runner.failures
 
 

@@ -1,1 +1,1 @@
-"""Running anyone's transformation inside one of ours, and finding out what it does."""
+"""Running anyone's transformation inside one of ours."""

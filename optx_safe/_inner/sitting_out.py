@@ -103,7 +103,8 @@ class SittingOut:
             like = max(own, key=jnp.size, default=None) if leaf.param is None else leaf.param
             if like is None:
                 return leaf
-            leaf = dataclasses.replace(leaf, grad=jnp.zeros_like(like, leaf.grad_dtype))
+            zeros = jnp.zeros_like(like, leaf.grad_dtype)
+            leaf = dataclasses.replace(leaf, grad=zeros, shape=zeros.shape)
         # A function among the keywords, as for a line search, may evaluate the weights.
         if leaf.param is None or any(map(callable, self._step.keywords.values())):
             return leaf

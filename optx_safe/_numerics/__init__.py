@@ -1,1 +1,1 @@
-"""Arithmetic on one leaf, and its place on devices. Every compiler trick lives here."""
+"""Arithmetic that transformations share, and where arrays live on a mesh."""

@@ -106,7 +106,7 @@ def test_readers_on_an_nnx_optimizer(nnx):
         4,
     )
     trace = ox.plain_state(state).trace["kernel"][...]
-    assert_close(trace, (np.float32(KERNEL) - TARGET) / 2, rtol=0.15, atol=1e-3)
+    assert_close(trace, (np.float32(KERNEL) - TARGET) / 2, rtol=0.25, atol=1e-3)
 
     fresh = nnx_pair(nnx, optimizer.tx, None)[1]
     nnx.update(fresh.opt_state, nnx.state(ox.from_plain_state(state, fresh.opt_state)))

@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests import models, two_hosts_worker
+from tests import models
 from tests.helpers import assert_close
+from tests.numerics import two_hosts_worker
 
 
 @pytest.mark.slow

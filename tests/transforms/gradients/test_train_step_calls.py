@@ -110,6 +110,7 @@ def mixed(params, x):
     return error(scanned(stack, layer(x, first)))
 
 
+@pytest.mark.costly
 @needs_jax("0.10.2")
 @pytest.mark.parametrize("call", [jax.jit, directly])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -129,6 +129,7 @@ def test_micro_batches_and_clipping(name):
     assert_ordinary(TX, loss, params, X, count=2, max_norm=0.5)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_direct_call_holds_only_the_gradients_that_it_must(name):
     loss, params, late = LOSSES[name]

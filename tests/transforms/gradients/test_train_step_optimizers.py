@@ -45,6 +45,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_equals_the_ordinary_step(name, lenient):
     tx, by_layer = OPTIMIZERS[name]
@@ -63,6 +64,7 @@ def eight_bits(**rounding):
     return ox.mixed_precision(ox.quantize_state(optax.adamw(0.01)), **rounding)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("rounding", "call"),
     [({"residual_dtype": "int8"}, directly), ({"rounding": "stochastic"}, jax.jit)],
