@@ -218,6 +218,7 @@ def test_integer_leaf_passes_through_optax_apply_updates(tx, variant):
     assert_same_bits(variant(step)({"w": 1.0, "n": jnp.int32(10)})["n"], jnp.int32(10))
 
 
+@pytest.mark.costly
 def test_none_freezes_a_float_leaf_for_one_step(tx, variant):
     params, state = train(tx, PARAMS, [random_like(PARAMS, seed) for seed in range(6)])
     grads = {"a": PARAMS["a"], "b": None}

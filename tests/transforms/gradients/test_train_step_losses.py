@@ -96,7 +96,12 @@ LOSSES = {
     "u-net": (u_net, LIST, []),
     "unused": (lambda p, x: error(blocks(p[1:], lax.stop_gradient(x @ p[0]))), LIST, []),
     "no batch": (lambda p, x: error(blocks(p, X)), LIST, []),
-    "cond": (lambda p, x: error(lax.cond(x[0, 0] > 0, blocks, lambda _, x: x, p, x)), LIST, []),
+    "cond": (
+        lambda p, x: error(lax.cond(x[0, 0] > 0, blocks, lambda _, x: x, p, x)),
+        LIST,
+        list("012"),
+    ),
+    "stacked in the loss": (lambda p, x: error(scanned(jnp.stack(p), x)), LIST, list("012")),
     "extra loss": (
         lambda p, x: error(with_extra_loss(blocks(p[1:], x), error(x @ p[0]))),
         LIST,
@@ -135,7 +140,7 @@ def test_a_direct_call_holds_only_the_gradients_that_it_must(name):
     loss, params, late = LOSSES[name]
     plan = assert_ordinary(TX, loss, params, X, call=directly)
     assert [path for path, _ in plan.late] == late
-    assert len(plan.pieces) > 1 or name in ("cond", "rounded stack", "half a stack")
+    assert len(plan.pieces) > 1 or late
 
 
 def test_a_gradient_that_is_stopped_brings_no_nan():
@@ -197,6 +202,7 @@ class Linen(nn.Module):
         return nn.Dense(2)(Block()(x)[0])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("axis", "call"), [(0, jax.jit), (1, directly)])
 def test_linen_with_dropout_and_batch_statistics(axis, call):
     model, key = Linen(axis), jax.random.key(0)
@@ -255,6 +261,8 @@ def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
     assert_close(nnx.state(found), expected, atol=1e-6)
 
     optimizer, step = nnx.Optimizer(model, TX, wrt=nnx.Param), ox.train_step(TX, loss)
+    with pytest.raises(ox.StructureError, match=r"Pass nnx.state\(model, nnx.Param\)"):
+        step(model, optimizer.opt_state, X)
     params, optimizer.opt_state, _ = step(params, optimizer.opt_state, X)
     nnx.update(model, params)
     optimizer.update(model, nnx.grad(lambda model: error(model(X)))(model))

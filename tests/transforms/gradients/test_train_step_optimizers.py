@@ -163,3 +163,11 @@ CLIP, ADAM = optax.clip_by_global_norm(1.0), optax.adam(0.1)
 def test_an_optimizer_that_joins_is_refused(tx, text):
     with pytest.raises(ValueError, match=f"(?s)^train_step.*{text}"):
         ox.train_step(tx, loss).plan(PARAMS, jax.eval_shape(tx.init, PARAMS), X)
+
+
+def test_strict_promotion():
+    tx = ox.mixed_precision(ox.quantize_state(ox.sgd(0.1, 0.9), min_size=1), residual_dtype="int8")
+    params, x = optax.tree.cast((PARAMS, X), jnp.bfloat16)
+    step = ox.train_step(tx, loss, count=2, weight=len, max_norm=1.0)
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(step, params, tx.init(params), x)[2]["norm"].dtype == jnp.float32

@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 
+from optx_safe._programs.part import Request
 from optx_safe._programs.program import Var
-from optx_safe._transforms.gradients.engine import cutting, plan_display, stacks
+from optx_safe._transforms.gradients.engine import cutting, plan_display
 from optx_safe._transforms.gradients.engine.layout import Layout
 from optx_safe._transforms.gradients.engine.pieces import Piece, Stack
 from optx_safe._transforms.gradients.engine.plan_data import PieceSummary, PlanData
+
+_NOT_CUT = ("scan", "while", "cond", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,12 +33,9 @@ def plan(
 
     def own_bytes(weight: Var, piece: Piece) -> int:
         """Of the gradient that one micro-batch gives."""
-        is_sliced = isinstance(piece, Stack) and all(
-            axis >= 0 for var, axis in piece.needs if var is weight
-        )
-        return cutting.gradient_bytes(weight) // (
-            piece.length if is_sliced and isinstance(piece, Stack) else 1
-        )
+        if isinstance(piece, Stack) and Request(weight) not in piece.needs:
+            return cutting.gradient_bytes(weight) // piece.length
+        return cutting.gradient_bytes(weight)
 
     sums, late = [0] * len(pieces), {}
     for weight, users in layout.users.items():
@@ -77,7 +77,7 @@ def plan(
 
 
 def _reason_to_wait(weight: Var, layout: Layout, first: int, last: int) -> str | None:
-    piece, weight_of = layout.users[weight][0], layout.loss.roles.weight_of
+    piece, roles = layout.users[weight][0], layout.loss.roles
     if layout.loss.has_side_effects:
         return "the loss has side effects, so no part of it can be computed again"
     if first != last:
@@ -89,6 +89,8 @@ def _reason_to_wait(weight: Var, layout: Layout, first: int, last: int) -> str |
     if isinstance(piece, Stack):
         return "all layers of the stack share it"
     for op in piece.ops:
-        if op.name == "scan" and any(weight_of.get(var) is weight for var in stacks.scanned(op)):
-            return "it is stepped whole, since its scan cannot be run one layer at a time"
+        if op.name in _NOT_CUT and weight in roles.differentiated_in(op):
+            return f"it is stepped whole, since the {op.name} that reads it cannot be cut"
+        if op.name in ("concatenate", "stack") and {weight} < roles.differentiated_in(op):
+            return "the loss joins it to other weights before it uses them"
     return None

@@ -13,7 +13,7 @@ import jax
 from optx_safe._base.boxes import is_flax, unboxed
 from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import cast
-from optx_safe._base.errors import message
+from optx_safe._base.errors import StructureError, message
 from optx_safe._base.trees import Tree, TreeDef, abstract_call, path_names, record_of
 from optx_safe._contract.check_state import check_state
 from optx_safe._contract.step import check_wrapped_step
@@ -174,6 +174,12 @@ def _as_the_optimizer_sees(inner: Inner, params: Tree, state: Tree) -> tuple[Tre
         return is_flax(node, "OptState")
 
     if any(map(is_boxed, jax.tree.leaves(state, is_leaf=is_boxed))):  # As `nnx.Optimizer` does.
+        if is_flax(params, "Module"):
+            raise StructureError(
+                f"{inner.who}: the state of an nnx.Optimizer fits the model's parameters, and not "
+                "the model.\nPass nnx.state(model, nnx.Param), and nnx.merge it in the loss. "
+                "The state may be optimizer.opt_state, or nnx.as_pure of both."
+            )
         params, state = unboxed(params), unboxed(state)
     leaves = jax.tree.leaves(state)
     shown = list(range(len(leaves)))
