@@ -4,9 +4,11 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from optx_safe._base.dtypes import is_traced
 from optx_safe._programs.program import CUSTOM_RULES
 
 
@@ -56,6 +58,6 @@ class Fingerprints:
         return atom.aval, names.setdefault(atom, len(names))
 
     def of_constant(self, value: Any) -> Hashable:
-        if isinstance(value, np.ndarray | np.generic | int | float | complex):
-            return np.asarray(value).tobytes()
-        return id(self._arrays.setdefault(id(value), value))
+        if isinstance(value, jax.Array | jax.Ref) or is_traced(value):
+            return id(self._arrays.setdefault(id(value), value))
+        return np.asarray(value).tobytes()

@@ -10,11 +10,9 @@ from tests.helpers import assert_close
 
 def ordinary(tx, loss, count=1, max_norm=None):
     def step(params, state, batch, *args):
-        def mean(params):
-            parts = [jax.tree.map(lambda x, i=i: x[i::count], batch) for i in range(count)]
-            return sum(loss(params, part, *args) for part in parts) / count
-
-        value, grads = jax.value_and_grad(mean)(params)
+        parts = [jax.tree.map(lambda x, i=i: x[i::count], batch) for i in range(count)]
+        each = [jax.value_and_grad(loss)(params, part, *args) for part in parts]
+        value, grads = jax.tree.map(lambda *terms: sum(terms) / count, *each)
         info = {"loss": value, "norm": optax.tree.norm(grads), "skipped": jnp.asarray(False)}
         if max_norm:
             grads = optax.clip_by_global_norm(max_norm).update(grads, ())[0]
