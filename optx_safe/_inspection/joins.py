@@ -33,6 +33,7 @@ class Joins(NamedTuple):
     steps: set[int]  # Their gradients are gathered over several calls.
     ignored: set[int]  # Their gradients affect nothing, as in a group that only decays.
     still: set[int]  # They have no state and zero updates, as under `optax.set_to_zero`.
+    screened: set[int]  # Their gradients are tested for NaN, as by `optax.zero_nans`.
     owners: Owners
 
 
@@ -61,7 +62,9 @@ def between_leaves(traced: TracedUpdate) -> Joins:
     ignored = {i for i in flow.updates if flow.grads[i] not in read}
     zeros = {op.outputs[0] for op in flow.graph.ops if _makes_zeros(op)}
     still = {i for i in ignored.difference(owners) if flow.updates[i] in zeros}
-    return Joins(leaves, steps, ignored, still, owners)
+    tested = flow.graph.sources([op.inputs for op in flow.graph.ops if _tests_for_nan(op)])
+    screened = {i for i, grad in flow.grads.items() if grad in tested}
+    return Joins(leaves, steps, ignored, still, screened, owners)
 
 
 def between_rows(traced: TracedUpdate) -> set[int]:
@@ -114,6 +117,10 @@ def _owners_and_labels(
 
 def _is_zero(var: Var) -> bool:
     return np.array_equal(var.literal, 0)
+
+
+def _tests_for_nan(op: Node) -> bool:
+    return op.name == "is_finite" or (op.name == "ne" and op.inputs[0] is op.inputs[1])
 
 
 def _makes_zeros(op: Node) -> bool:

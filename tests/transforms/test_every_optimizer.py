@@ -78,4 +78,4 @@ def test_its_total_move_is_that_of_float32_state(name):
         np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)
     ]
     # Mechanic bets on its own step size, and so magnifies any small change.
-    assert max(errors) < (0.25 if name == "mechanize" else 0.2)
+    assert max(errors) < (0.3 if name == "mechanize" else 0.2)

@@ -86,6 +86,7 @@ class TracedStep:
             axes=self._axes,
             weights=set(updates.weights.values()),
             activations=loss.roles.activations.union(carries),
+            screened=updates.screened if settings.max_norm is None else (),
         )
         values = self._values | {self._index: jnp.arange(settings.count, dtype=jnp.int32)}
         shares = jax.jit(self._shares)(self._batch)

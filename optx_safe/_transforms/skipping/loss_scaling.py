@@ -143,7 +143,8 @@ def loss_scaling(
             undone = jnp.clip(-quiet, 0, _SHORT_RUN)
             quiet = jnp.where(undone > 0, quiet + undone, optax.safe_increment(quiet))
             grows = quiet >= jnp.asarray(growth_interval, INT32)
-            factors = jnp.where(jnp.arange(_SHORT_RUN) < undone + grows.astype(INT32), by, 1)
+            times = undone + grows.astype(INT32)
+            factors = jnp.where(jnp.arange(_SHORT_RUN, dtype=INT32) < times, by, 1)
             return bounded(state.scale * factors.prod(), state.scale), jnp.where(grows, 0, quiet)
 
         by, kept = jnp.asarray(factor, FLOAT32), (state.scale, state.quiet_steps)

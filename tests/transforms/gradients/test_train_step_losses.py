@@ -58,7 +58,7 @@ def outputs_of_each_layer(p, x):
         (x, depth), (w, gain) = carry, row
         return (layer(x, w) * gain, depth + 1), (error(x) * depth, x.argmax())
 
-    gains = jnp.tanh(x[:3] @ p["gains"])
+    gains = jnp.tanh(x[0] * p["gains"][:3])
     return lax.scan(body, (x, 1), (p["stack"], gains))[1][0].mean()
 
 

@@ -119,6 +119,18 @@ def test_nor_is_a_loss_or_an_update_that_is_not(tx, gain):
     assert_same_bits((params, state), (PARAMS, tx.init(PARAMS)))
 
 
+def test_an_optimizer_that_removes_nans_gets_them():
+    tx = optax.chain(optax.zero_nans(), optax.sgd(0.1))
+    assert_ordinary(tx, poisoned, LIST, X)
+
+
+def test_a_float16_weight_that_would_overflow_stays():
+    tx, w = optax.sgd(1.0), jnp.full(2, 65_000, jnp.float16)
+    step = jax.jit(ox.train_step(tx, lambda w, x: -1000 * w.astype("float32").sum()))
+    found, _, info = run(step, tx, w, X, steps=1)
+    assert info["skipped"] and (found == w).all()
+
+
 def test_a_weight_that_is_a_mask_of_minus_infinity_is_no_alarm():
     def masked(bias, x):
         return -jax.nn.log_softmax(x[:, :2] + bias)[:, 0].mean()

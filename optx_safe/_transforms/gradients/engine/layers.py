@@ -103,12 +103,12 @@ class Layers:
                 if need.var in sums:
                     sums[need.var] = _added(sums[need.var], pulled.sums[need], span, need.axis)
                 else:
-                    finished[need] = passes.mean(pulled.sums[need], given[need])
+                    finished[need.var] = passes.mean(pulled.sums[need], given[need])
             sound, squares = passes.tallied(tally, finished)
-            for need, grad in finished.items():
-                if stepper := steppers.get(need.var):
+            for weight, axis in weights:
+                if stepper := steppers.get(weight):
                     own = {var: held[var] for var in stepper.leaf.written}
-                    sound, own = stepper.rows(sound, own, grad, need.axis, span)
+                    sound, own = stepper.rows(sound, own, finished[weight], axis, span)
                     held = held | own
             flows = [pulled.cotangents[Request(stack.carries[i])] for i in moving]
             return done + 1, flows, Backward(held, sums, cotangents, Tally(sound, squares))

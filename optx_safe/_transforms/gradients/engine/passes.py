@@ -42,6 +42,9 @@ class Passes:
     axes: Axes  # Of the replicas.
     weights: Collection[Var]
     activations: Collection[Var]
+    screened: Collection[
+        Var
+    ]  # Weights that are judged by their step alone, and not by their gradient.
 
     def forward(self, function: Function, given: Given) -> Values:
         shared, each = self._split(given)
@@ -108,10 +111,13 @@ class Passes:
         return ~devices.on_any(~flag, devices.replica_axes(flag, jnp.asarray(True), self.axes))
 
     def tallied(self, tally: Tally, gradients: Values) -> Tally:
-        if not gradients:
-            return tally
-        squares = tally.squares + norms.sums_of_squares(gradients)
-        return Tally(tally.sound & self.everywhere(jnp.isfinite(norms.norm_from(squares))), squares)
+        sound, squares = tally
+        for weight, gradient in gradients.items():
+            own = norms.sums_of_squares(gradient)
+            squares += own
+            if weight not in self.screened:
+                sound &= jnp.isfinite(norms.norm_from(own))
+        return Tally(self.everywhere(sound), squares) if gradients else tally
 
     def _split(self, given: Given) -> tuple[dict[Request, Any], dict[Request, Any]]:
         shared, each = {}, {}

@@ -9,7 +9,7 @@ soon as something is not finite.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,61 +58,58 @@ class Schedule:
         for piece in earlier:
             self.values |= self._forward(piece, tally.sound)
         assert isinstance(last, Block)
-        start, loss = self._through_last(last, tally)
+        flow, loss = self._through_last(last, tally)
 
-        again = self.layout.differentiated_pieces
-        if max_norm is not None:
-            measured = start
-            for piece in reversed(again):
-                measured = self._back(piece, measured._replace(finished={}), steps=False)
-            self.factor = _clipping(measured.tally.squares, max_norm)
-            if again and isinstance(again[0], Block):  # Its gradients are still there.
-                start, again = (
-                    start._replace(finished=start.finished | measured.finished),
-                    again[1:],
-                )
-            start = start._replace(tally=start.tally._replace(sound=measured.tally.sound))
-            tally = measured.tally
-
-        flow = self._stepped(start)
-        for piece in reversed(again):
-            flow = self._stepped(self._back(piece, flow, steps=True))
-        unused = dict.fromkeys(self.layout.updates.leaves.keys() - self.changed.keys())
-        sound = self._stepped(flow._replace(finished=unused)).tally.sound
-
-        old = self._read(shared)
-        shared, norm, skipped = _end(
-            sound, (flow.tally if max_norm is None else tally).squares, shared, old
-        )
+        if max_norm is None:
+            sound, squares = self._step_all(flow, self.layout.differentiated_pieces)
+        else:
+            sound, squares = self._measure_and_step_all(flow, max_norm)
+        shared, norm, skipped = _end(sound, squares, shared, self._read(shared))
         aux = [self.values[var] for var in self.layout.loss.outputs[1:]]
         return Outcome(self.changed | shared, aux, {"loss": loss, "norm": norm, "skipped": skipped})
+
+    def _step_all(self, flow: _Flow, pieces: Sequence[Piece]) -> Tally:
+        flow = self._stepped(flow)
+        for piece in reversed(pieces):
+            flow = self._stepped(self._back(piece, flow, steps=True))
+        # A weight that the loss does not use may still decay.
+        unused = dict.fromkeys(self.layout.updates.leaves.keys() - self.changed.keys())
+        return self._stepped(flow._replace(finished=unused)).tally
+
+    def _measure_and_step_all(self, start: _Flow, max_norm: Any) -> Tally:
+        measured, pieces = start, self.layout.differentiated_pieces
+        for piece in reversed(pieces):
+            measured = self._back(piece, measured._replace(finished={}), steps=False)
+        self.factor = _clipping(measured.tally.squares, max_norm)
+        # The last piece's gradients have been kept, and the first one's are still there.
+        if pieces and isinstance(pieces[0], Block):
+            start = start._replace(finished=start.finished | measured.finished)
+            pieces = pieces[1:]
+        start = start._replace(tally=Tally(measured.tally.sound, start.tally.squares))
+        return Tally(self._step_all(start, pieces).sound, measured.tally.squares)
 
     def _begin(self) -> tuple[Tally, Values]:
         """Computes what all pieces and all leaves share. Returns the new shared state."""
         updates, preamble = self.layout.updates, self.layout.loss.preamble
-        axes = {
-            axis
-            for var in updates.differentiated
-            for axis in devices.varying_axes(self.values[var])
-        }
+        weights = self._read(updates.differentiated).values()
+        axes = frozenset().union(*map(devices.varying_axes, weights))
 
         @jax.jit
         def begin(given: Given, old: Values) -> tuple[Values, Values, Tally]:
             values = _run(preamble, given) | _run(updates.common, given)
             values = jax.tree.map(jnp.asarray, values)
-            new = {
-                var: devices.resharded_like(values[updates.shared[var]], old[var]) for var in old
-            }
+            new, read = {}, {}
+            for var, value in old.items():
+                new[var] = devices.resharded_like(values[updates.shared[var]], value)
+            for var in values.keys() - self.values.keys():
+                if not var.is_literal:
+                    read[var] = values[var]
             # The barrier keeps XLA from folding the flag, and with it the conditionals.
             sound = lax.optimization_barrier(self.passes.everywhere(stays_finite(old, new, {})))
-            read = {
-                var: values[var] for var in values.keys() - self.values.keys() if not var.is_literal
-            }
             return read, new, Tally(sound, devices.varying(norms.sums_of_squares(()), tuple(axes)))
 
-        read, new, tally = begin(
-            self._given(preamble.needs + updates.common.needs), self._read(updates.shared)
-        )
+        given = self._given(preamble.needs + updates.common.needs)
+        read, new, tally = begin(given, self._read(updates.shared))
         self.values |= read
         return tally, new
 
@@ -137,9 +134,8 @@ class Schedule:
         def mean(losses: jax.Array, shares: jax.Array, tally: Tally) -> tuple[jax.Array, Tally]:
             total = micro_batches.weighted(shares, losses).sum()
             total = lax.psum(total, self.passes.axes) if self.passes.axes else total
-            return total, tally._replace(
-                sound=tally.sound & self.passes.everywhere(jnp.isfinite(total))
-            )
+            sound = tally.sound & self.passes.everywhere(jnp.isfinite(total))
+            return total, Tally(sound, tally.squares)
 
         value, tally = mean(results[loss], self.shares, flow.tally)
         return flow._replace(tally=tally), value
@@ -173,21 +169,19 @@ class Schedule:
             for var, earlier in before.cotangents.items():
                 cotangents[var] += earlier
             weights = {var: given[Request(var)] for var in sums}
-            return self._finished(
-                block, _Flow(before.tally, cotangents, sums, {}), weights
-            ), pulled.results
+            after = _Flow(before.tally, cotangents, sums, {})
+            return self._finished(block, after, weights), pulled.results
 
+        given = self._given(part.needs)
         before = _narrowed(flow, block.weights, (need.var for need in flowing))
-        after, results = backward(
-            self._given(part.needs), None if loss else seeds, self.shares, before
-        )
+        after, results = backward(given, None if loss else seeds, self.shares, before)
         return _merged(flow, after), results
 
     def _back_through_stack(self, stack: Stack, flow: _Flow, seeds: Values, steps: bool) -> _Flow:
         layout = self.layout
-        by_layer = sorted(
-            stack.weights & (layout.stepped_by_layer if steps else layout.layered.keys())
-        )
+        # A pass that only measures needs no whole gradient, even if the optimizer does.
+        candidates = layout.stepped_by_layer if steps else layout.layered
+        by_layer = sorted(stack.weights.intersection(candidates))
         leaves = [layout.updates.leaves[var] for var in by_layer] if steps else []
         differentiable = layout.differentiable_in(stack)
 
@@ -195,31 +189,25 @@ class Schedule:
         def backward(
             values: Values, seeds: Values, shares: Any, factor: Any, held: Values, before: _Flow
         ) -> tuple[Values, _Flow]:
-            values = values | held
-            steppers = {
-                leaf.weight: Stepper(
-                    leaf, self.passes, {var: values[var] for var in leaf.reads()}, factor
-                )
-                for leaf in leaves
-            }
+            values, steppers = values | held, {}
+            for leaf in leaves:
+                read = {var: values[var] for var in leaf.reads()}
+                steppers[leaf.weight] = Stepper(leaf, self.passes, read, factor)
             sums = dict(before.sums)
             for var in sorted(stack.weights.difference(by_layer, sums)):
                 sums[var] = self.passes.new_sum(values[var], has_other_uses=True)
             start = Backward(held, sums, before.cotangents, before.tally)
-            end = Layers(stack, self.passes, values).backward(
-                start, seeds, shares, differentiable, steppers
-            )
-            return end.held, self._finished(
-                stack, _Flow(end.tally, end.cotangents, end.sums, {}), values
-            )
+            layers = Layers(stack, self.passes, values)
+            end = layers.backward(start, seeds, shares, differentiable, steppers)
+            after = _Flow(end.tally, end.cotangents, end.sums, {})
+            return end.held, self._finished(stack, after, values)
 
         held = self._read(var for leaf in leaves for var in leaf.written)
         read = {*(need.var for need in stack.needs), *stack.carries}
         read.update(var for leaf in leaves for var in leaf.reads())
         before = _narrowed(flow, stack.weights, differentiable.intersection(read))
-        held, after = backward(
-            self._read(read - held.keys()), seeds, self.shares, self.factor, held, before
-        )
+        values = self._read(read - held.keys())
+        held, after = backward(values, seeds, self.shares, self.factor, held, before)
         self.changed |= held
         return _merged(flow, after)
 
@@ -261,15 +249,13 @@ def _run(part: Part, given: Given) -> Values:
 def _narrowed(flow: _Flow, weights: Iterable[Var], activations: Iterable[Var]) -> _Flow:
     """What one piece adds to."""
     cotangents = {var: flow.cotangents[var] for var in activations if var in flow.cotangents}
-    return _Flow(
-        flow.tally, cotangents, {var: flow.sums[var] for var in weights if var in flow.sums}, {}
-    )
+    sums = {var: flow.sums[var] for var in weights if var in flow.sums}
+    return _Flow(flow.tally, cotangents, sums, {})
 
 
 def _merged(flow: _Flow, change: _Flow) -> _Flow:
-    return change._replace(
-        cotangents=flow.cotangents | change.cotangents, sums=flow.sums | change.sums
-    )
+    cotangents, sums = flow.cotangents | change.cotangents, flow.sums | change.sums
+    return _Flow(change.tally, cotangents, sums, change.finished)
 
 
 @jax.jit

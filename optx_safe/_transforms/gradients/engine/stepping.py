@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx_safe._base.dtypes import cast, is_trainable, widened
+from optx_safe._base.dtypes import cast, is_half, is_trainable, widened
 from optx_safe._numerics import codes, devices
 from optx_safe._numerics.kernels import run_if
 from optx_safe._programs.fingerprint import Fingerprints
@@ -118,6 +118,8 @@ def stays_finite(old: Values, new: Values, headers: Any) -> jax.Array:
     def finite(values: Values, var: Var) -> jax.Array:
         if var in headers:
             return codes.is_finite(values[var], values[headers[var]])
+        if is_half(var.dtype):  # XLA may not have rounded it yet, and so not have overflowed.
+            return jnp.abs(values[var]) <= float(jnp.finfo(var.dtype).max)
         return jnp.isfinite(values[var])
 
     sound = jnp.asarray(True)

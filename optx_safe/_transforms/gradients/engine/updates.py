@@ -98,6 +98,7 @@ class Updates:
         values: The arrays for all those variables.
         leaves: For each weight that is not frozen.
         differentiated: The weights whose gradients the optimizer looks at.
+        screened: Those whose gradients it tests for NaN itself.
         shared: From each old array of state that changes, and that no leaf owns, to the new one.
         common: Those new arrays, and what several leaves may read, such as a schedule's rate.
     """
@@ -122,6 +123,7 @@ class Updates:
         self.values |= dict(zip(ends.old, jax.tree.leaves(state), strict=True))
         self.values |= {var: var.value for var in traced.program.constants}
         self.differentiated = {var for i, var in ends.weights.items() if i not in found.ignored}
+        self.screened = {ends.weights[i] for i in found.screened}
         self.leaves: dict[Var, LeafUpdate] = {}
         self.shared, self.common = self._take_apart(traced, ends, found)
 
