@@ -86,7 +86,7 @@ def between_rows(traced: TracedUpdate) -> set[int]:
             elif var in home:
                 lined_up.append(home[var])
         if lined_up:
-            home.update(dict.fromkeys(op.outputs, lined_up[0]))
+            home.update((output, lined_up[0]) for output in op.outputs)
             found.discard(_GLOBAL)
         elif not from_grads.isdisjoint(op.outputs) and (
             len(found) > 1 or op.outputs[0] in tree_sums

@@ -47,8 +47,14 @@ class TracedUpdate:
     def dataflow(self, depth: Depth) -> Dataflow:
         graph = flattened(self.program, depth)
         updates, new = self._result_def.unflatten(graph.outputs)
-        by_leaf = map(_by_leaf, (self.grads, self.params, updates))
-        return Dataflow(graph, *by_leaf, jax.tree.leaves(self.state), jax.tree.leaves(new))
+        return Dataflow(
+            graph,
+            grads=_by_leaf(self.grads),
+            weights=_by_leaf(self.params),
+            updates=_by_leaf(updates),
+            old=jax.tree.leaves(self.state),
+            new=jax.tree.leaves(new),
+        )
 
 
 def _by_leaf(tree: Tree) -> ByLeaf:
