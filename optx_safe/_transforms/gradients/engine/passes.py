@@ -42,9 +42,7 @@ class Passes:
     axes: Axes  # Of the replicas.
     weights: Collection[Var]
     activations: Collection[Var]
-    screened: Collection[
-        Var
-    ]  # Weights that are judged by their step alone, and not by their gradient.
+    screened: Collection[Var]  # Weights judged by their step alone, and not by their gradient.
 
     def forward(self, function: Function, given: Given) -> Values:
         shared, each = self._split(given)
