@@ -71,7 +71,12 @@ def test_complex_adadelta_treats_each_part_alone():
     "build",
     [
         lambda lib: lib.adadelta(SCHEDULE, 0.8, 1e-3, 0.1, MASK),
-        lambda lib: lib.adadelta(1.0, weight_decay=SCHEDULE),
+        pytest.param(
+            lambda lib: lib.adadelta(1.0, weight_decay=SCHEDULE),
+            marks=pytest.mark.skipif(
+                optax.__version__ == "0.2.6", reason="it never advances a schedule of the decay"
+            ),
+        ),
         lambda lib: lib.adadelta(
             1.0, weight_decay=0.5, weight_decay_mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
         ),
