@@ -24,7 +24,7 @@ finetune: $(VENV)/.has-finetune
 		$(if $(STEPS),--steps '$(STEPS)') $(if $(OUT),--out '$(OUT)')
 
 # Flax 0.12.12 cannot import NNX on a later JAX.
-$(VENV)/.has-test: PINS ?= 'jax<0.12.2'
+$(addprefix $(VENV)/.has-,test bench notebooks lab): PINS ?= 'jax<0.12.2'
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow" $(ARGS)
