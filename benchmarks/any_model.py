@@ -18,8 +18,8 @@ from benchmarks import flax_models, pages
 from benchmarks.flax_models import Model
 from benchmarks.timing import ADAMW, advance, eight_bits, peak_bytes, process_peak
 from examples.llama import Config
-from optx_safe._programs.call_by_call import CallByCall, Kinds
-from optx_safe._programs.program import trace
+from optx_safe._ir.call_by_call import CallByCall, Kinds
+from optx_safe._ir.program import trace
 
 _EIGHT_BLOCKS = Config(8192, 2048, 5632, 8, 16, tie_word_embeddings=True)
 _LARGE_TABLE = Config(152_000, 1024, 2816, 12, 16, tie_word_embeddings=True)

@@ -36,11 +36,11 @@ from optx_safe._states import (
     SkipNonfiniteState,
     SkipSpikesState,
 )
+from optx_safe._training.layerwise_step import layerwise_step
+from optx_safe._training.microbatched_grad import microbatched_grad
+from optx_safe._training.train_step import TrainStep, train_step
 from optx_safe._transforms.accumulation.accumulate import accumulate
 from optx_safe._transforms.accumulation.accumulator import Accumulator, accumulator
-from optx_safe._transforms.gradients.layerwise_step import layerwise_step
-from optx_safe._transforms.gradients.microbatched_grad import microbatched_grad
-from optx_safe._transforms.gradients.train_step import TrainStep, train_step
 from optx_safe._transforms.guard import guard
 from optx_safe._transforms.mixed_precision import mixed_precision
 from optx_safe._transforms.optimizers.adadelta import adadelta, scale_by_adadelta

@@ -12,9 +12,9 @@ from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import Dtype, is_traced
 from optx_safe._base.trees import Leaves, Tree, split_arrays
 from optx_safe._contract.step import Step, check_wrapped_step, checked_state
+from optx_safe._ir.part import Part, Request
+from optx_safe._ir.program import trace
 from optx_safe._numerics import devices
-from optx_safe._programs.part import Part, Request
-from optx_safe._programs.program import trace
 from optx_safe._stages.order import check_new_order
 
 _LARGE = 2**24  # Weights in a model.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from optx_safe._programs.graph import Graph, Node
-from optx_safe._programs.program import Var
+from optx_safe._ir.graph import Graph, Node
+from optx_safe._ir.program import Var
 
 
 def cleared_by_a_remainder(graph: Graph, old: list[Var]) -> set[Var]:

@@ -13,8 +13,8 @@ import numpy as np
 from optx_safe._base.trees import key_paths
 from optx_safe._inspection import hidden_windows, ownership
 from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
-from optx_safe._programs.graph import LOOPS, Graph, Node
-from optx_safe._programs.program import Var
+from optx_safe._ir.graph import LOOPS, Graph, Node
+from optx_safe._ir.program import Var
 
 # To learn whether rows are joined, give a leaf this many. It is a prime that no model's sizes
 # have, so a value still has those rows if it divides its size.

@@ -10,8 +10,8 @@ import optax
 from optx_safe._base.trees import Tree
 from optx_safe._inspection import hidden_windows
 from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
-from optx_safe._programs.graph import Node, flattened
-from optx_safe._programs.program import Var, trace
+from optx_safe._ir.graph import Node, flattened
+from optx_safe._ir.program import Var, trace
 
 # Each checkpoint format added rules. Those of a released one must not change.
 FORMATS = {"format_2": 2, "format_3": 3, None: 4}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 
 from optx_safe._base.trees import Tree, flatten, split_arrays
-from optx_safe._programs.graph import Depth, Graph, flattened
-from optx_safe._programs.program import Program, Var, trace
+from optx_safe._ir.graph import Depth, Graph, flattened
+from optx_safe._ir.program import Program, Var, trace
 
 ByLeaf = dict[int, Var]  # By the index of a leaf of the parameters, where there is one for it.
 

@@ -28,9 +28,9 @@ from jax import lax
 from optx_safe._base.coded import Codes, is_codes
 from optx_safe._base.dtypes import FLOAT32, INT32, Dtype, dtype_of, shape_of
 from optx_safe._base.trees import Shape
+from optx_safe._ir.graph import kernel
 from optx_safe._numerics import devices, marks, noise
 from optx_safe._numerics.kernels import apart_on_gpu
-from optx_safe._programs.graph import kernel
 
 _SHORTEST_ROW = 32
 _MANTISSA = {8: (2, 6), 16: (7, 14)}  # The least and the most bits.

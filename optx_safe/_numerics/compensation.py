@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, Dtype
+from optx_safe._ir.graph import kernel
 from optx_safe._numerics import devices, noise
 from optx_safe._numerics.leaf_order import never
 from optx_safe._numerics.rounding import (
@@ -33,7 +34,6 @@ from optx_safe._numerics.rounding import (
     rounded,
     spacing,
 )
-from optx_safe._programs.graph import kernel
 
 # A float16 residual is stored times this, or it would be subnormal for any weight below 0.25.
 _FLOAT16_SCALE = 2.0**10

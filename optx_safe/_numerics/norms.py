@@ -6,8 +6,8 @@ from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, widened
 from optx_safe._base.trees import Tree
+from optx_safe._ir.graph import unseen
 from optx_safe._numerics import devices
-from optx_safe._programs.graph import unseen
 
 # Exact scales. With the second, the square of the largest float32 can be summed 2**60 times.
 _SCALES = (1.0, 2.0**-96)

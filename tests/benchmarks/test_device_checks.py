@@ -12,7 +12,7 @@ from benchmarks.device_checks import CHECKS
 
 pytestmark = pytest.mark.slow
 NO_RESIDUAL = "_numerics.compensation._carried", lambda _: lambda weight, *_, **__: 0 * weight
-NO_CLIPPING = "_transforms.gradients.engine.schedule._clipping", lambda _: lambda *_: jnp.float32(1)
+NO_CLIPPING = "_step.engine.schedule._clipping", lambda _: lambda *_: jnp.float32(1)
 # For each check, a function of the package, and how to break it.
 BREAKS = {
     "Adadelta": (

@@ -1,0 +1,339 @@
+"""`train_step` on losses as people write them."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import optx_safe as ox
+from tests.helpers import assert_close, random_like
+from tests.training.steps import assert_ordinary, directly, ordinary, run
+
+pytestmark = pytest.mark.usefixtures("broadcasting")
+TX = optax.sgd(0.1, 0.9)
+X = random_like(jnp.zeros((4, 32)), 0)
+LIST = random_like([jnp.zeros((32, 32))] * 3, 1, 0.2)
+STACK = jnp.stack(LIST)
+
+
+def layer(x, w):
+    return x + jnp.tanh(x @ w)
+
+
+def blocks(ws, x):
+    for w in ws:
+        x = layer(x, w)
+    return x
+
+
+def scanned(ws, x, **settings):
+    return lax.scan(lambda x, w: (layer(x, w), None), x, ws, **settings)[0]
+
+
+def error(x):
+    return jnp.mean(x**2)
+
+
+def l2(params):
+    return 0.01 * sum(jnp.sum(w**2) for w in jax.tree.leaves(params))
+
+
+def u_net(ws, x):
+    down = layer(x, ws[0])
+    middle = jnp.tanh(down @ ws[1][:, :8])
+    return error(jnp.concatenate([middle, down[:, 8:]], 1) @ ws[2])
+
+
+def encoder_decoder(p, x):
+    memory = scanned(p["encoder"], x)
+    return error(lax.scan(lambda y, w: (layer(y * memory, w), None), x, p["decoder"])[0])
+
+
+def outputs_of_each_layer(p, x):
+    def body(carry, row):
+        (x, depth), (w, gain) = carry, row
+        return (layer(x, w) * gain, depth + 1), (error(x) * depth, x.argmax())
+
+    gains = jnp.tanh(x[0] * p["gains"][:3])
+    return lax.scan(body, (x, 1), (p["stack"], gains))[1][0].mean()
+
+
+@jax.custom_vjp
+def with_extra_loss(x, extra):
+    return x
+
+
+with_extra_loss.defvjp(lambda x, extra: (x, None), lambda _, g: (g, 1.0))
+
+
+@jax.custom_jvp
+def straight_through(w):
+    return jnp.round(8 * w) / 8
+
+
+straight_through.defjvps(lambda tangent, *_: tangent)
+
+
+def through_a_ref(ws, x):
+    total = jax.new_ref(jnp.zeros(()))
+    for w in ws[:2]:
+        x = layer(x, w)
+        total[...] += error(x)
+    return total[...] + error(layer(x, ws[2]))
+
+
+# Each with its parameters, and the leaves whose gradient has to be held.
+LOSSES = {
+    "list": (lambda p, x: error(blocks(p, x)), LIST, []),
+    "jit": (jax.jit(lambda p, x: error(jax.checkpoint(blocks)(p, x))), LIST, []),
+    "called twice": (lambda p, x: error(blocks(p, x) - blocks(p, 2 * x)), LIST, []),
+    "l2 first": (lambda p, x: l2(p) + error(blocks(p[::-1], x)), LIST, []),
+    "tied": (lambda p, x: error(blocks(p, x) @ p[0].T), LIST, ["0"]),
+    "u-net": (u_net, LIST, []),
+    "unused": (lambda p, x: error(blocks(p[1:], lax.stop_gradient(x @ p[0]))), LIST, []),
+    "no batch": (lambda p, x: error(blocks(p, X)), LIST, []),
+    "cond": (
+        lambda p, x: error(lax.cond(x[0, 0] > 0, blocks, lambda _, x: x, p, x)),
+        LIST,
+        list("012"),
+    ),
+    "stacked in the loss": (lambda p, x: error(scanned(jnp.stack(p), x)), LIST, list("012")),
+    "extra loss": (
+        lambda p, x: error(with_extra_loss(blocks(p[1:], x), error(x @ p[0]))),
+        LIST,
+        [],
+    ),
+    "straight through": (lambda p, x: error(blocks(map(straight_through, p), x)), LIST, []),
+    "ref": (through_a_ref, LIST, []),
+    "scan": (lambda p, x: error(scanned(p, x, reverse=True)), STACK, []),
+    "axis 1": (lambda p, x: error(scanned(p.transpose(1, 0, 2), x)), STACK.swapaxes(0, 1), []),
+    "scan and l2": (lambda p, x: l2(p) + error(scanned(p, x)), STACK, []),
+    "two stacks": (encoder_decoder, {"encoder": STACK, "decoder": STACK[:2]}, []),
+    "each layer": (outputs_of_each_layer, {"gains": LIST[0], "stack": STACK}, []),
+    "scanned twice": (lambda p, x: error(scanned(p, scanned(p, x))), STACK, ["(root)"]),
+    "rounded stack": (lambda p, x: error(scanned(straight_through(p), x)), STACK, ["(root)"]),
+    "half a stack": (lambda p, x: error(scanned(p[1:], x)), STACK, ["(root)"]),
+    "shared by layers": (
+        lambda p, x: error(
+            lax.scan(lambda x, w: (layer(x, w + p[1]), None), p[1][:4], p[0])[0] * x[0]
+        ),
+        (STACK, LIST[0]),
+        ["1"],
+    ),
+}
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", LOSSES)
+def test_micro_batches_and_clipping(name):
+    loss, params, _ = LOSSES[name]
+    assert_ordinary(TX, loss, params, X, count=2, max_norm=0.5)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_direct_call_holds_only_the_gradients_that_it_must(name):
+    loss, params, late = LOSSES[name]
+    plan = assert_ordinary(TX, loss, params, X, call=directly)
+    assert [path for path, _ in plan.late] == late
+    assert len(plan.pieces) > 1 or late
+
+
+def test_a_gradient_that_is_stopped_brings_no_nan():
+    def loss(p, x):
+        return error(layer(x + lax.stop_gradient(jnp.sqrt(0 * layer(x, p[0]) ** 2)), p[1]))
+
+    assert_ordinary(TX, loss, LIST[:2], X)
+
+
+def test_a_frozen_group_is_not_differentiated():
+    @jax.custom_vjp
+    def never_differentiated(x):
+        return x
+
+    never_differentiated.defvjp(lambda x: pytest.fail("differentiated"), lambda *_: None)
+    tx = optax.partition({"on": TX, "off": optax.set_to_zero()}, ["off", "on", "on"])
+    step = ox.train_step(
+        tx, lambda p, x: error(blocks(p[1:], never_differentiated(layer(x, p[0]))))
+    )
+    found, _, info = run(step, tx, LIST, X)
+    expected = run(ordinary(TX, LOSSES["list"][0]), TX, LIST[1:], layer(X, LIST[0]))
+    assert_close((found, info), ([LIST[0], *expected[0]], expected[2]), atol=1e-6)
+    assert step.plan(LIST, tx.init(LIST), X).frozen == ("0",)
+
+
+def test_prints_and_side_effects_happen_once(variant):
+    printed, calls = [], jax.new_ref(0)
+
+    def printing(p, x):
+        x = layer(x, p[0])
+        jax.debug.callback(printed.append, x.sum())
+        return error(blocks(p[1:], x))
+
+    def counting(p, x):
+        calls[...] += 1
+        return error(blocks(p, x))
+
+    for loss in (printing, counting):
+        run(variant(ox.train_step(TX, loss, count=2, max_norm=1.0)), TX, LIST, X, steps=1)
+    jax.effects_barrier()
+    assert len(printed) == calls[...] == 2
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        h = nn.Dropout(0.3, deterministic=False)(nn.relu(nn.Dense(32)(nn.LayerNorm()(x))))
+        return x + h, None
+
+
+class Linen(nn.Module):
+    axis: int
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(use_running_average=False)(nn.Dense(32, use_bias=False)(x))
+        axes, streams = {"params": self.axis}, {"params": True, "dropout": True}
+        x, _ = nn.scan(nn.remat(Block), variable_axes=axes, split_rngs=streams, length=3)()(x)
+        return nn.Dense(2)(Block()(x)[0])
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(("axis", "call"), [(0, jax.jit), (1, directly)])
+def test_linen_with_dropout_and_batch_statistics(axis, call):
+    model, key = Linen(axis), jax.random.key(0)
+    variables = jax.jit(model.init)({"params": key, "dropout": key}, X)
+    params, stats = variables["params"], variables["batch_stats"]
+
+    def loss(params, x, stats, key):
+        variables = {"params": params, "batch_stats": stats}
+        y, new = model.apply(variables, x, rngs={"dropout": key}, mutable="batch_stats")
+        return error(y), new
+
+    step = ox.train_step(TX, loss, has_aux=True)
+    found, _, info = call(step)(params, TX.init(params), X, stats, key)
+    grads, aux = jax.jit(jax.grad(loss, has_aux=True))(params, X, stats, key)
+    assert_close(found, optax.tree.add_scale(params, -0.1, grads), atol=1e-6)
+    assert_close(info["aux"], jax.tree.map(lambda x: x[None], aux))
+    plan = step.plan(params, TX.init(params), X, stats, key)
+    assert not plan.late and 3 in [piece.layers for piece in plan.pieces]
+
+
+def test_micro_batches_draw_what_those_of_microbatched_grad_draw():
+    def loss(p, x, key):
+        for w, own in zip(p, jax.random.split(key, 3), strict=True):
+            x = layer(x, w) * jax.random.bernoulli(own, 0.8, x.shape)
+        return error(x)
+
+    key = jax.random.key(0)
+    grads = ox.microbatched_grad(loss, 2)(LIST, X, key)[1]
+    found = run(ox.train_step(TX, loss, count=2, max_norm=1e3), TX, LIST, X, key, steps=1)[0]
+    assert_close(found, optax.tree.add_scale(LIST, -0.1, grads), atol=1e-6)
+
+
+@pytest.mark.parametrize("call", [eqx.filter_jit, directly])
+def test_equinox_as_it_is(call):
+    def loss(model, x):
+        return error(jax.vmap(model)(x))
+
+    model = eqx.nn.MLP(32, 2, 16, 2, key=jax.random.key(0))
+    state = TX.init(eqx.filter(model, eqx.is_array))
+    found = call(ox.train_step(TX, loss, count=2))(model, state, X)[0]
+    expected = eqx.apply_updates(model, optax.tree.scale(-0.1, eqx.filter_grad(loss)(model, X)))
+    assert_close(*(eqx.filter(one, eqx.is_array) for one in (found, expected)), atol=1e-6)
+    assert found.activation is model.activation
+
+
+def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
+    graph, params = nnx.split(model)
+
+    def loss(params, x):
+        return error(nnx.merge(graph, params)(x))
+
+    expected = run(ordinary(TX, loss), TX, params, X)[0]
+    found = run(ox.train_step(TX, lambda model, x: error(model(x))), TX, model, X)[0]
+    assert_close(nnx.state(found), expected, atol=1e-6)
+
+    optimizer, step = nnx.Optimizer(model, TX, wrt=nnx.Param), ox.train_step(TX, loss)
+    with pytest.raises(ox.StructureError, match=r"Pass nnx.state\(model, nnx.Param\)"):
+        step(model, optimizer.opt_state, X)
+    params, optimizer.opt_state, _ = step(params, optimizer.opt_state, X)
+    nnx.update(model, params)
+    optimizer.update(model, nnx.grad(lambda model: error(model(X)))(model))
+    assert_close(nnx.state(model), expected, atol=1e-6)
+
+
+def test_an_nnx_module_with_dropout_and_batch_norm(nnx):
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(32, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    model, key = nnx.Sequential(*layers), jax.random.key(1)
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, x, rest):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return error(model(x)), nnx.state(model, nnx.Not(nnx.Param))
+
+    found, _, info = ox.train_step(TX, loss, has_aux=True)(params, TX.init(params), X, rest)
+    grads, aux = jax.grad(loss, has_aux=True)(params, X, rest)
+    assert_close(found, optax.tree.add_scale(params, -0.1, grads), atol=1e-6)
+    assert_close(info["aux"]["layers"][1]["mean"][0], aux["layers"][1]["mean"][...])
+
+    def forgetful(model, x, key):
+        nnx.reseed(model, default=key)
+        return error(model(x))
+
+    with pytest.raises(ValueError, match=r"^train_step: these changes to the model would be lost"):
+        run(ox.train_step(ox.sgd(0.1), forgetful), ox.sgd(0.1), model, X, key)
+
+
+def random_program(rng):
+    """A loss of some random operations, each on any earlier values and any weights."""
+    operations = [
+        lambda a, b, w, s: jnp.tanh(a @ w),
+        lambda a, b, w, s: a * jnp.sin(b) + w[0],
+        lambda a, b, w, s: jax.jit(layer)(a, w.T) - b,
+        lambda a, b, w, s: jax.checkpoint(blocks)([w, s[0]], a),
+        lambda a, b, w, s: a + lax.stop_gradient(b @ w),
+        lambda a, b, w, s: jax.nn.relu(a) / (1 + jnp.sum(w**2)),
+        lambda a, b, w, s: jnp.where(b > 0, a, a.argmax() * w[1]),
+        lambda a, b, w, s: scanned(s, a),
+        lambda a, b, w, s: lax.scan(lambda x, v: (layer(x, v * w), x * b), a, 2 * s)[1].mean(0),
+    ]
+    choices = [
+        (rng.choice(operations), rng.random(2), rng.integers(3), rng.integers(2)) for _ in range(7)
+    ]
+
+    def loss(params, x):
+        values = [x]
+        for operation, places, matrix, stack in choices:
+            a, b = (values[-1 - int(place**3 * len(values))] for place in places)
+            values.append(operation(a, b, params[0][matrix], params[1][stack]))
+        return error(jnp.tanh(values[-1] + values[3])) + l2(params[1][0])
+
+    return loss
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("seed", range(25))
+def test_random_programs_cut_anywhere_give_the_gradient(seed, monkeypatch):
+    from optx_safe._training.engine import cutting
+
+    rng = np.random.default_rng(seed)
+
+    def anywhere(ops, stacks, *_):
+        pieces = [[ops[0]]]
+        for op in ops[1:]:
+            if op in stacks or pieces[-1][0] in stacks or rng.random() < 0.2:
+                pieces.append([])
+            pieces[-1].append(op)
+        return pieces
+
+    monkeypatch.setattr(cutting, "cut", anywhere)
+    settings = {"count": 1 + seed % 2, "max_norm": [None, 0.1, None][seed % 3]}
+    assert_ordinary(TX, random_program(rng), (LIST, [STACK, STACK[:2]]), X, **settings)
