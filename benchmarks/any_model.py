@@ -18,8 +18,6 @@ from benchmarks import flax_models, pages
 from benchmarks.flax_models import Model
 from benchmarks.timing import ADAMW, advance, eight_bits, peak_bytes, process_peak
 from examples.llama import Config
-from optx_safe._ir.call_by_call import CallByCall, Kinds
-from optx_safe._ir.program import trace
 
 _EIGHT_BLOCKS = Config(8192, 2048, 5632, 8, 16, tie_word_embeddings=True)
 _LARGE_TABLE = Config(152_000, 1024, 2816, 12, 16, tie_word_embeddings=True)
@@ -101,31 +99,42 @@ def peak_table(names: Any = CASES, sharding: Any = None, **options: Any) -> str:
     return pages.table(["Model", "Weights", "`train_step`", "Its `plan`", "Float32 Optax"], rows)
 
 
-def direct_peak(config: Config, tokens: int, sharding: Any, **options: Any) -> str:
-    """For a direct call: the most that is alive between two calls, plus that call's own peak."""
-    model = flax_models.llama(config, "bfloat16")
-    arguments = shapes(_INT8, model, np.zeros((4, tokens + 1), np.int32))
-    start = time.perf_counter()
-    program, _ = trace(ours(_INT8, model), *arguments, is_shallow=True)
-    alive, peak = {var: var.nbytes for var in program.inputs}, 0
-    extra: dict[int, int] = {}
-    for call in CallByCall(program, Kinds()).calls:
-        if id(call.kind) not in extra:
+def direct_bytes(step: Any, arguments: Any, sharding: Any, **options: Any) -> tuple[int, int]:
+    """The peak of a direct call, and the number of programs that it compiles.
+
+    The peak is the most that is alive between two calls, plus that call's own peak.
+    """
+    prepared = step._direct.prepared(*arguments[:3], arguments[3:], {})
+    calls, successors = prepared.calls, prepared.successors
+    alive, peak = {var: var.nbytes for var in calls.inputs}, 0
+    borrowed = set(calls.inputs) - set(successors)
+    extra: dict[Any, int] = {}
+    for call in calls.calls:
+        donate = call.reusable({x for x in call.last_used - borrowed if x in alive}, successors)
+        if (id(call.kind), donate) not in extra:
             inputs = [
                 jax.ShapeDtypeStruct(var.shape, var.dtype, sharding=sharding) for var in call.inputs
             ]
-            piece: Any = call.kind.compiled(call.reusable(call.last_used), ())
-            memory = piece.lower(*inputs).compile(options or None).memory_analysis()
-            extra[id(call.kind)] = peak_bytes(memory) - memory.argument_size_in_bytes
-        peak = max(peak, sum(alive.values()) + extra[id(call.kind)])
+            task: Any = call.kind.compiled(donate, ())
+            memory = task.lower(*inputs).compile(options or None).memory_analysis()
+            extra[id(call.kind), donate] = peak_bytes(memory) - memory.argument_size_in_bytes
+        peak = max(peak, sum(alive.values()) + extra[id(call.kind), donate])
         alive |= {var: var.nbytes for var in call.outputs}
-        for var in call.last_used:
+        for var in call.last_used - borrowed:
             alive.pop(var, None)
+    return peak, len(extra)
+
+
+def direct_peak(config: Config, tokens: int, sharding: Any, **options: Any) -> str:
+    model = flax_models.llama(config, "bfloat16")
+    arguments = shapes(_INT8, model, np.zeros((4, tokens + 1), np.int32))
+    start = time.perf_counter()
+    peak, programs = direct_bytes(ours(_INT8, model), arguments, sharding, **options)
     size = weights(arguments[0])
     row = [
         f"{size / 1e9:.1f}B",
         f"{peak / size:.1f}",
-        len(extra),
+        programs,
         f"{time.perf_counter() - start:.0f}",
     ]
     return pages.table(

@@ -38,6 +38,7 @@ from optx_safe._states import (
 )
 from optx_safe._training.layerwise_step import layerwise_step
 from optx_safe._training.microbatched_grad import microbatched_grad
+from optx_safe._training.plan import Plan
 from optx_safe._training.train_step import TrainStep, train_step
 from optx_safe._transforms.accumulation.accumulate import accumulate
 from optx_safe._transforms.accumulation.accumulator import Accumulator, accumulator
@@ -65,6 +66,7 @@ __all__ = [
     "LossScalingState",
     "MismatchError",
     "MixedPrecisionState",
+    "Plan",
     "QuantizedState",
     "Report",
     "RowSparseState",

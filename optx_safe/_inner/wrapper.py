@@ -12,8 +12,9 @@ from optx_safe._base.coded import is_codes
 from optx_safe._base.dtypes import Dtype, is_traced
 from optx_safe._base.trees import Leaves, Tree, split_arrays
 from optx_safe._contract.step import Step, check_wrapped_step, checked_state
-from optx_safe._ir.part import Part, Request
-from optx_safe._ir.program import trace
+from optx_safe._ir.evaluation import evaluate, read
+from optx_safe._ir.pruning import part
+from optx_safe._ir.tracing import trace
 from optx_safe._numerics import devices
 from optx_safe._stages.order import check_new_order
 
@@ -42,11 +43,12 @@ def _leaf_by_leaf(build: Callable[[Tree], Any], params: Tree) -> Any:
     """Run as it is written, `build` would hold float32 weights and state for the whole model."""
     arrays, rebuild = split_arrays(params)
     program, state = trace(lambda arrays: build(rebuild(arrays)), arrays)
-    given = dict(zip(map(Request, program.inputs), arrays, strict=True))
+    given = dict(zip(program.inputs, arrays, strict=True))
 
     def computed(node: Any) -> Any:
         variables, treedef = jax.tree.flatten(node)
-        values = Part(program, map(Request, variables))(given)
+        own = part(program, variables)
+        values = evaluate(own, *read(own.inputs, given))
         return treedef.unflatten(jax.block_until_ready([*map(jnp.asarray, values)]))
 
     return jax.tree.map(computed, state, is_leaf=is_codes)

@@ -4,7 +4,7 @@
 question                              ask                          if it cannot tell
 whose is this state?                  ownership.owners             nobody's: it is left alone
 which gradients does it expect?       expected_grads.grad_dtypes   the stage checks them itself
-does it join leaves or steps?         joins.between_leaves         yes, if it cannot see inside
+does it join steps?                   joins.of_leaves              yes, if it cannot see inside
 does it join the rows of a leaf?      joins.between_rows           yes, if it cannot see inside
 what must stay wide?                  must_stay_wide.by_update     `update` asks again
 do keywords reach its windows?        roll_call.windows_reached    no, and a flush is refused

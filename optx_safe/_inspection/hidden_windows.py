@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from optx_safe._ir.graph import Graph, Node
-from optx_safe._ir.program import Var
+from optx_safe._ir.program import Op, Program, Var
 
 
-def cleared_by_a_remainder(graph: Graph, old: list[Var]) -> set[Var]:
+def cleared_by_a_remainder(graph: Program, old: list[Var]) -> set[Var]:
     """The arrays of the `old` state that a test such as `count % k == 0` multiplies or selects."""
     remainders = [op.outputs for op in graph.ops if op.name == "rem"]
     periodic = graph.reached(remainders, _on_scalars)
@@ -19,7 +18,7 @@ def cleared_by_a_remainder(graph: Graph, old: list[Var]) -> set[Var]:
     return gated & set(old) - gates
 
 
-def cleared_by_a_count(graph: Graph, old: list[Var], new: list[Var]) -> set[Var]:
+def cleared_by_a_count(graph: Program, old: list[Var], new: list[Var]) -> set[Var]:
     """The arrays of the `old` state that are set to zero whenever some count starts again."""
     made_by = {output: op for op in graph.ops for output in op.outputs}
 
@@ -39,7 +38,7 @@ def cleared_by_a_count(graph: Graph, old: list[Var], new: list[Var]) -> set[Var]
         tests = [op.inputs[0]] if any(map(is_zero, op.inputs[1:])) else []
         return tests + [test for option in op.inputs[1:] for test in restarts(option)]
 
-    def spreads_a_scalar(op: Node) -> bool:
+    def spreads_a_scalar(op: Op) -> bool:
         return _on_scalars(op) and op.name != "select_n"
 
     gates: set[Var] = set()
@@ -59,5 +58,5 @@ def cleared_by_a_count(graph: Graph, old: list[Var], new: list[Var]) -> set[Var]
     return cleared & set(old) - gates
 
 
-def _on_scalars(op: Node) -> bool:
+def _on_scalars(op: Op) -> bool:
     return all(value.size == 1 for value in op.inputs)

@@ -1,4 +1,4 @@
-"""What an optimizer joins: leaves, steps, or the rows of one leaf.
+"""What an optimizer joins: steps, or the rows of one leaf.
 
 An optimizer can be run on a part of the model only if no other part affects that one. Wrappers say
 in their state what they join. For the rest, each input of the traced `update` is labelled with its
@@ -13,8 +13,8 @@ import numpy as np
 from optx_safe._base.trees import key_paths
 from optx_safe._inspection import hidden_windows, ownership
 from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
-from optx_safe._ir.graph import LOOPS, Graph, Node
-from optx_safe._ir.program import Var
+from optx_safe._ir.outline import LOOPS
+from optx_safe._ir.program import Op, Program, Var
 
 # To learn whether rows are joined, give a leaf this many. It is a prime that no model's sizes
 # have, so a value still has those rows if it divides its size.
@@ -26,45 +26,28 @@ _GLOBAL = -1  # In place of a leaf, for a statistic of the whole gradient.
 Owners = Sequence[int | None]  # For each leaf of the state, its parameter, if it has one.
 
 
-class Joins(NamedTuple):
+class Leaves(NamedTuple):
     """Each set holds indices of leaves of the parameters."""
 
-    leaves: set[int]  # They affect another leaf, a sum over the tree, or shared state.
-    steps: set[int]  # Their gradients are gathered over several calls.
-    ignored: set[int]  # Their gradients affect nothing, as in a group that only decays.
-    still: set[int]  # They have no state and zero updates, as under `optax.set_to_zero`.
-    screened: set[int]  # Their gradients are tested for NaN, as by `optax.zero_nans`.
+    windowed: set[int]  # Their gradients are gathered over several calls.
+    without_nans: set[int]  # Their gradients are tested for NaN, as by `optax.zero_nans`.
     owners: Owners
 
 
-def between_leaves(traced: TracedUpdate) -> Joins:
-    flow = traced.dataflow("outline")
-    owners, labels = _owners_and_labels(flow, ownership.owners(traced.grads, traced.state))
-
-    leaves: set[int] = set()
-    for owner, result in [*flow.updates.items(), *zip(owners, flow.new, strict=True)]:
-        leaves |= labels.get(result, frozenset()) - {owner}
-    for total in _tree_sums(flow.graph):
-        leaves |= labels.get(total, frozenset())
+def of_leaves(traced: TracedUpdate) -> Leaves:
+    flow = traced.dataflow("down to kernels")
+    owners = _owners(flow, ownership.owners(traced.grads, traced.state))
 
     sums = hidden_windows.cleared_by_a_remainder(flow.graph, flow.old)
     sums |= hidden_windows.cleared_by_a_count(flow.graph, flow.old, flow.new)
-    steps = {owner for var, owner in _owned_inputs(flow, owners) if var in sums}
-
+    windowed = {owner for var, owner in _owned_inputs(flow, owners) if var in sums}
     index = {path: i for i, path in enumerate(key_paths(traced.grads))}
     for node, seen in ownership.params_seen(traced.state, traced.grads):
-        if node.stage.skipping:
-            leaves.update(index[path] for path in seen)
         if node.stage.window:
-            steps.update(index[path] for path in seen)
+            windowed.update(index[path] for path in seen)
 
-    read = flow.graph.sources([flow.updates, flow.new])
-    ignored = {i for i in flow.updates if flow.grads[i] not in read}
-    zeros = {op.outputs[0] for op in flow.graph.ops if _makes_zeros(op)}
-    still = {i for i in ignored.difference(owners) if flow.updates[i] in zeros}
     tested = flow.graph.sources([op.inputs for op in flow.graph.ops if _tests_for_nan(op)])
-    screened = {i for i, grad in flow.grads.items() if grad in tested}
-    return Joins(leaves, steps, ignored, still, screened, owners)
+    return Leaves(windowed, {i for i, grad in flow.grads.items() if grad in tested}, owners)
 
 
 def between_rows(traced: TracedUpdate) -> set[int]:
@@ -101,33 +84,25 @@ def _owned_inputs(flow: Dataflow, owners: Owners) -> list[tuple[Var, int]]:
     return [(var, owner) for owner, var in pairs if owner is not None]
 
 
-def _owners_and_labels(
-    flow: Dataflow, by_place: Owners
-) -> tuple[Owners, dict[Var, frozenset[int]]]:
+def _owners(flow: Dataflow, by_place: Owners) -> Owners:
     """State of another form than the parameters belongs to the one leaf that it comes from."""
     labels = flow.graph.labels(_owned_inputs(flow, by_place))
     owners = list(by_place)
     for j, new in enumerate(flow.new):
         if owners[j] is None and len(labels.get(new, ())) == 1:
             (owners[j],) = labels[new]
-    if owners != by_place:
-        labels = flow.graph.labels(_owned_inputs(flow, owners))
-    return owners, labels
+    return owners
 
 
 def _is_zero(var: Var) -> bool:
     return np.array_equal(var.literal, 0)
 
 
-def _tests_for_nan(op: Node) -> bool:
-    return op.name == "is_finite" or (op.name == "ne" and op.inputs[0] is op.inputs[1])
+def _tests_for_nan(op: Op) -> bool:
+    return op.name == "ne" and op.inputs[0] is op.inputs[1]
 
 
-def _makes_zeros(op: Node) -> bool:
-    return op.name == "broadcast_in_dim" and _is_zero(op.inputs[0])
-
-
-def _tree_sums(graph: Graph) -> set[Var]:
+def _tree_sums(graph: Program) -> set[Var]:
     """A sum over a tree starts from zero, which gives it away even if the tree has one leaf."""
     leaf_sums, found = set(), set()
     for op in graph.ops:
@@ -142,7 +117,7 @@ def _tree_sums(graph: Graph) -> set[Var]:
     return found
 
 
-def _mixes_rows(op: Node, array: Var) -> bool:
+def _mixes_rows(op: Op, array: Var) -> bool:
     """Whether one result of `op` is computed from several rows of its input `array`."""
     size = op.outputs[0].size
     if op.name.startswith(_ALONG_AN_AXIS):

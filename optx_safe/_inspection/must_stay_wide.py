@@ -10,8 +10,9 @@ import optax
 from optx_safe._base.trees import Tree
 from optx_safe._inspection import hidden_windows
 from optx_safe._inspection.traced_update import Dataflow, TracedUpdate
-from optx_safe._ir.graph import Node, flattened
-from optx_safe._ir.program import Var, trace
+from optx_safe._ir.outline import outline
+from optx_safe._ir.program import Op, Var
+from optx_safe._ir.tracing import trace
 
 # Each checkpoint format added rules. Those of a released one must not change.
 FORMATS = {"format_2": 2, "format_3": 3, None: 4}
@@ -41,7 +42,7 @@ _SOMETHING_IS_MISSING = (
 def copied_by_init(tx: optax.GradientTransformation, params: Tree) -> set[int]:
     """Like the other results here, indices among the leaves of the state."""
     program, _ = trace(tx.init, params)
-    return _positions(program.outputs, flattened(program, "closed").reached(program.inputs))
+    return _positions(program.outputs, outline(program, "closed").reached(program.inputs))
 
 
 def by_update(traced: TracedUpdate, among: set[int], copied: set[int], version: int) -> set[int]:
@@ -115,7 +116,7 @@ def _weight_averages(flow: Dataflow, among: set[int]) -> set[int]:
     """State that sees the weights, and sees a gradient only as a step, or is compared with them."""
     graph, grads, weights, updates, old, new = flow
 
-    def keeps_the_scale(op: Node) -> bool:
+    def keeps_the_scale(op: Op) -> bool:
         return op.name in (*_KEEP_THE_SCALE, *_COPIES)
 
     stepped, steps = graph.reached(weights, keeps_the_scale), set(updates.values())
@@ -191,11 +192,11 @@ def _cancelling(flow: Dataflow, among: set[int], after_other_state: bool = False
     return wide
 
 
-def _is_power(op: Node) -> bool:
+def _is_power(op: Op) -> bool:
     return op.name in _POWERS or (op.name == "mul" and op.inputs[0] is op.inputs[1])
 
 
-def _by_weight(op: Node) -> bool:
+def _by_weight(op: Op) -> bool:
     return any(value.size != 1 for value in op.outputs)
 
 

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 
 from optx_safe._base.trees import Tree, flatten, split_arrays
-from optx_safe._ir.graph import Depth, Graph, flattened
-from optx_safe._ir.program import Program, Var, trace
+from optx_safe._ir.outline import Depth, outline
+from optx_safe._ir.program import Program, Var
+from optx_safe._ir.tracing import trace
 
 ByLeaf = dict[int, Var]  # By the index of a leaf of the parameters, where there is one for it.
 
 
 class Dataflow(NamedTuple):
-    graph: Graph
+    graph: Program
     grads: ByLeaf
     weights: ByLeaf
     updates: ByLeaf
@@ -45,7 +46,7 @@ class TracedUpdate:
         self.grads, self.state, self.params, _ = variables  # As trees of variables.
 
     def dataflow(self, depth: Depth) -> Dataflow:
-        graph = flattened(self.program, depth)
+        graph = outline(self.program, depth)
         updates, new = self._result_def.unflatten(graph.outputs)
         return Dataflow(
             graph,

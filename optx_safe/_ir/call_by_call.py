@@ -1,4 +1,4 @@
-"""Running a function one operation at a time, each compiled on its own.
+"""Running a traced function one operation at a time, each compiled on its own.
 
 Equal operations share one compiled program, so a model of many like layers compiles few. A value
 is freed after its last use, or gives its buffer to a result of that operation.
@@ -6,14 +6,16 @@ is freed after its last use, or gives its buffer to a result of that operation.
 
 import collections
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from optx_safe._ir.evaluation import read, run
 from optx_safe._ir.fingerprint import Fingerprints
-from optx_safe._ir.program import Op, Program, Var, read
+from optx_safe._ir.program import Op, Program, Var
 
 
 @dataclasses.dataclass
@@ -24,31 +26,35 @@ class _Kind:
     jitted: dict[Hashable, Callable[..., Sequence[Any]]] = dataclasses.field(default_factory=dict)
 
     def compiled(self, donate: Sequence[int], shardings: Sequence[Any]) -> Callable[..., Any]:
-        def piece(*inputs: Any) -> tuple[Any, ...]:
+        def task(*inputs: Any) -> tuple[Any, ...]:
             return tuple(self.run(*inputs))
 
         if (donate, shardings) not in self.jitted:
             layout: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
-            self.jitted[donate, shardings] = jax.jit(piece, donate_argnums=donate, **layout)
+            self.jitted[donate, shardings] = jax.jit(task, donate_argnums=donate, **layout)
         return self.jitted[donate, shardings]
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     kind: _Kind
     inputs: Sequence[Var]
     outputs: Sequence[Var]
     last_used: set[Var]
 
-    def reusable(self, dead: set[Var]) -> tuple[int, ...]:
-        """The positions of dead inputs that fit an output. What is changed in place comes last."""
+    def reusable(self, dead: Collection[Var], successors: Mapping[Var, Var]) -> tuple[int, ...]:
+        """The positions of dead inputs that fit an output.
+
+        One that has a successor is given up only for that, so that one of the two always exists.
+        """
         room = collections.Counter((var.shape, var.dtype) for var in self.outputs)
         positions = []
-        for i, var in reversed(list(enumerate(self.inputs))):
+        for i, var in sorted(enumerate(self.inputs), key=lambda pair: pair[1] not in successors):
             is_free = var in dead and not var.is_ref and self.inputs.count(var) == 1
+            is_free &= var not in successors or successors[var] in self.outputs
             if is_free and var.shape and room[var.shape, var.dtype]:
                 room[var.shape, var.dtype] -= 1
                 positions.append(i)
-        return tuple(positions)
+        return tuple(sorted(positions))
 
 
 class Kinds:
@@ -58,41 +64,56 @@ class Kinds:
         self._fingerprints = Fingerprints()
         self._known: dict[Hashable, _Kind] = {}
 
+    @property
+    def constants(self) -> Collection[Any]:
+        """The arrays that any of them has closed over."""
+        return self._fingerprints.arrays
+
     def of(self, op: Op) -> _Kind:
         assert op.equation is not None
-        return self._known.setdefault(self._fingerprints.of(op.equation), _Kind(op.run))
+        fingerprint = self._fingerprints.of_call(op.equation)
+        return self._known.setdefault(fingerprint, _Kind(functools.partial(run, op)))
 
 
 class CallByCall:
     def __init__(self, program: Program, kinds: Kinds) -> None:
-        self._inputs, self._outputs = program.inputs, program.outputs
-        self._constants, self._computed = read(program.constants, {}), set(program.makers)
-        self.calls: list[_Call] = []
+        self.inputs, self.outputs = program.inputs, program.outputs
+        self._computed = set(program.makers)
+        self.calls: list[Call] = []
         used_later = set(program.outputs)
         for op in reversed(program.ops):
-            if (op.equation and op.equation.effects) or not used_later.isdisjoint(op.outputs):
+            if op.has_effects or not used_later.isdisjoint(op.outputs):
                 last_used = {*op.inputs, *op.outputs} - used_later
-                self.calls.append(_Call(kinds.of(op), op.inputs, op.outputs, last_used))
+                self.calls.append(Call(kinds.of(op), op.inputs, op.outputs, last_used))
                 used_later.update(op.inputs)
         self.calls.reverse()
+        self._constants = [var for var in used_later if var.value is not None]
 
-    def __call__(
-        self, arguments: Sequence[Any], donated: Sequence[int], shardings: Mapping[Var, Any]
-    ) -> list[Any]:
-        """`donated` are positions among the `arguments`. `shardings` are for some results."""
-        values = dict(zip(self._inputs, arguments, strict=True))
-        # An array that is passed twice, or that the program closed over too, is still in use.
-        uses = collections.Counter(map(id, [*arguments, *self._constants]))
-        ours = self._computed.union(self._inputs[i] for i in donated if uses[id(arguments[i])] == 1)
+    @functools.cached_property
+    def constants(self) -> dict[Var, Any]:
+        """On the device, so that no step has to move them."""
+        found = {}
+        for var in self._constants:
+            is_there = var.is_ref or isinstance(var.value, jax.Array)
+            found[var] = var.value if is_there else jax.device_put(var.value)
+        return found
 
+    def run(
+        self, values: dict[Var, Any], successors: Mapping[Var, Var], shardings: Mapping[Var, Any]
+    ) -> None:
+        """Adds the outputs to `values`, which has the inputs. `shardings` are for some outputs.
+
+        An input may be used up if it has one of the `successors`: the output that takes its place.
+        """
+        values |= self.constants
+        ours = self._computed.union(successors)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")  # Those sharded otherwise.
             for call in self.calls:
-                donate = call.reusable(call.last_used & ours)
-                piece = call.kind.compiled(donate, tuple(map(shardings.get, call.outputs)))
-                values.update(zip(call.outputs, piece(*read(call.inputs, values)), strict=True))
+                donate = call.reusable(call.last_used & ours, successors)
+                task = call.kind.compiled(donate, tuple(map(shardings.get, call.outputs)))
+                values.update(zip(call.outputs, task(*read(call.inputs, values)), strict=True))
                 if jax.default_backend() == "cpu":  # Calls that wait in its queue take memory.
                     jax.block_until_ready(read(call.outputs, values))
                 for var in call.last_used:
                     values.pop(var, None)
-        return read(self._outputs, values)

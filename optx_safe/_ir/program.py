@@ -4,21 +4,21 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
-import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.ref import AbstractRef
 
+from optx_safe._base.dtypes import Dtype
 from optx_safe._base.trees import Shape, Tree
 
-# Operations that run their one body once, on their own inputs.
-CALLS = ("jit", "closed_call", "remat2")
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_ALWAYS_FALSE = "optx_safe_always_false"
+Label = TypeVar("Label")
+Reduction = Literal["sum", "max", "min", "and", "or"]
+SMALL = 4096  # Elements. So few are not worth slicing, or computing twice.
+# JAX lists these among an equation's effects, but nothing outside the program can see them.
+_HARMLESS_EFFECTS = ("NamedAxisEffect", "InternalMutableArrayEffect")
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,7 +29,6 @@ class Var:
     _serial: int = dataclasses.field(default_factory=itertools.count().__next__, init=False)
 
     def __lt__(self, other: "Var") -> bool:
-        """JAX sorts the keys of a dict."""
         return self._serial < other._serial
 
     @property
@@ -45,7 +44,7 @@ class Var:
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> Dtype:
         return getattr(self.aval, "dtype", None)
 
     @property
@@ -56,18 +55,80 @@ class Var:
     def is_ref(self) -> bool:
         return isinstance(self.aval, AbstractRef)
 
+    def is_sharded(self, axis: int) -> bool:
+        """On an explicit mesh. The types of an automatic mesh do not say."""
+        spec = self.aval.sharding.spec
+        return axis < len(spec) and _partitions(spec)[axis] is not None
+
+    def fresh(self) -> "Var":
+        return Var(self.aval)
+
+    def with_dtype(self, dtype: Dtype) -> "Var":
+        return Var(self.aval.update(dtype=dtype, weak_type=False))
+
+    def with_length(self, axis: int, length: int) -> "Var":
+        return Var(self.aval.update(shape=(*self.shape[:axis], length, *self.shape[axis + 1 :])))
+
+    def stacked(self, length: int) -> "Var":
+        """With a new leading axis, which is not sharded."""
+        sharding = self.aval.sharding
+        spec = sharding.spec.update(partitions=(None, *_partitions(sharding.spec)))
+        shape = (length, *self.shape)
+        return Var(self.aval.update(shape=shape, sharding=sharding.update(spec=spec)))
+
+
+def _partitions(spec: jax.sharding.PartitionSpec) -> tuple[Hashable, ...]:
+    return tuple(spec.update(unreduced=frozenset(), reduced=frozenset()))
+
+
+class Rows(NamedTuple):
+    """The part of an array that belongs to one turn of a loop."""
+
+    axis: int
+    step: int = 1  # From the first row of one turn to that of the next.
+    drops_axis: bool = False  # As a scan does, with its one row.
+    # The axis may be several flattened into one. Each of `outer` runs then gives its own rows.
+    outer: int = 1
+
+
+SCANNED = Rows(0, drops_axis=True)
+
+
+class Loop(NamedTuple):
+    """How an operation repeats its body. Layers, micro-batches and tiles are all loops.
+
+    An output may overwrite an input (`Op.overwrites`), and is then carried from turn to turn.
+    If the operation has a second body, that one runs a further turn, on the rows that are left.
+    """
+
+    turns: int
+    reads: tuple[Rows | None, ...]  # For each input. `None` is the whole of it.
+    writes: tuple[Rows | Reduction | None, ...]  # For each output. `None` is a carry.
+    reverse: bool = False
+    unroll: int | bool = 1
+
 
 @dataclasses.dataclass(eq=False)
 class Op:
+    """It is run by its `equation`, its `function`, or else by what `evaluation` knows of its name."""
+
     name: str
     inputs: Sequence[Var]
     outputs: Sequence[Var]
-    run: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     bodies: Sequence["Program"] = ()  # Of a call, a loop or a conditional.
+    loop: Loop | None = None
+    # From the position of an output to that of the input whose buffer it takes over.
+    overwrites: Mapping[int, int] = dataclasses.field(default_factory=dict)
     equation: JaxprEqn | None = None
-    # A cache for `flow.dependencies`.
-    dependencies: dict[bool, Any] = dataclasses.field(default_factory=dict, init=False)
+    function: Callable[..., Sequence[Any]] | None = None  # Of this operation and its inputs.
+    scope: Any = None  # JAX's name stack, for profiles.
+    is_replay: bool = False  # Whether it stood in the backward half of a `jax.checkpoint`.
+
+    def replace(self, **changes: Any) -> "Op":
+        new = object.__new__(Op)  # Several times faster than `dataclasses.replace`.
+        vars(new).update(vars(self), **changes)
+        return new
 
     @property
     def touches_a_ref(self) -> bool:
@@ -75,140 +136,122 @@ class Op:
 
     @property
     def has_effects(self) -> bool:
-        """Whether it does more than compute its outputs, as a print does."""
-        only_acts = not self.outputs and bool(self.equation and self.equation.effects)
-        own = only_acts or self.touches_a_ref or self.name == "io_callback"
-        return own or any(body.has_effects for body in self.bodies)
+        """Whether it does more than compute its outputs, as a print or a callback does."""
+        if self.name == "with_refs" and not self.touches_a_ref:
+            return any(op.has_effects and not op.touches_a_ref for op in self.bodies[0].ops)
+        if self.equation is None:
+            return any(body.has_effects for body in self.bodies)
+        effects = self.equation.effects
+        return bool(effects) and any(type(x).__name__ not in _HARMLESS_EFFECTS for x in effects)
 
-    @property
-    def first_operand(self) -> int:
-        """The position of the first input that the bodies get."""
-        return {"cond": 1, "while": self.params.get("cond_nconsts", 0)}.get(self.name, 0)
+
+def _always(_: Op) -> bool:
+    return True
 
 
 @dataclasses.dataclass(eq=False)
 class Program:
+    """Its queries take each output of an operation to depend on every input."""
+
     inputs: Sequence[Var]
     ops: Sequence[Op]
     outputs: Sequence[Var]
     # What analyses have found. One body often serves hundreds of calls.
-    findings: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    def __call__(self, *arguments: Any) -> list[Any]:
-        values = dict(zip(self.inputs, arguments, strict=True))
-        run(self.ops, values)
-        return read(self.outputs, values)
+    findings: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def has_effects(self) -> bool:
         return any(op.has_effects for op in self.ops)
 
     @functools.cached_property
-    def makers(self) -> dict[Var, int]:
-        """For each variable that is computed, the position of its operation."""
-        return {var: i for i, op in enumerate(self.ops) for var in op.outputs}
+    def makers(self) -> dict[Var, Op]:
+        return {var: op for op in self.ops for var in op.outputs}
 
     @functools.cached_property
-    def positions(self) -> dict[Var, int]:
-        """Of the inputs."""
-        return {var: i for i, var in enumerate(self.inputs)}
+    def readers(self) -> dict[Var, list[Op]]:
+        found: dict[Var, list[Op]] = {}
+        for op in self.ops:
+            for var in op.inputs:
+                found.setdefault(var, []).append(op)
+        return found
+
+    @functools.cached_property
+    def order(self) -> dict[Op, int]:
+        return {op: i for i, op in enumerate(self.ops)}
 
     @functools.cached_property
     def constants(self) -> list[Var]:
         """The arrays that it closed over."""
-        read = (*free_variables(self.ops), *self.outputs)
-        return [var for var in dict.fromkeys(read) if var.value is not None and not var.is_literal]
+        inputs = set(self.inputs)
+        return [var for var in free_variables(self.ops, self.outputs) if var not in inputs]
+
+    def only_reader(self, var: Var) -> Op | None:
+        readers = self.readers.get(var, ())
+        return readers[0] if len(readers) == 1 and var not in self._results else None
+
+    @functools.cached_property
+    def _results(self) -> frozenset[Var]:
+        return frozenset(self.outputs)
+
+    def reached(self, sources: Tree, through: Callable[[Op], bool] = _always) -> set[Var]:
+        """The leaves of `sources`, and all that is computed from them `through` such operations."""
+        reached = set(jax.tree.leaves(sources))
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs) and through(op):
+                reached.update(op.outputs)
+        return reached
+
+    def sources(self, results: Tree) -> set[Var]:
+        """The leaves of `results`, and all that they are computed from."""
+        needed = set(jax.tree.leaves(results))
+        for op in reversed(self.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+        return needed
+
+    def labels(
+        self, sources: Iterable[tuple[Var, Label]], through: Callable[[Op], bool] = _always
+    ) -> dict[Var, frozenset[Label]]:
+        """For each variable, the labels of the sources that it is computed from."""
+        found = {var: frozenset([label]) for var, label in sources}
+        for op in self.ops:
+            reaching = [found[var] for var in op.inputs if var in found]
+            if reaching and through(op):
+                found.update(dict.fromkeys(op.outputs, reaching[0].union(*reaching[1:])))
+        return found
 
 
-def read(variables: Iterable[Var], values: Mapping[Var, Any]) -> list[Any]:
-    return [values.get(var, var.value) for var in variables]
-
-
-def run(ops: Iterable[Op], values: dict[Var, Any]) -> None:
-    """Adds the results of `ops` to `values`."""
-    for op in ops:
-        values.update(zip(op.outputs, op.run(*read(op.inputs, values)), strict=True))
-
-
-def free_variables(ops: Sequence[Op]) -> list[Var]:
-    """What `ops` read and do not compute, in the order of first use. Literals are left out."""
+def free_variables(ops: Sequence[Op], outputs: Iterable[Var] = ()) -> list[Var]:
+    """What is read and not computed, in the order of first use. Literals are left out."""
     made = {var for op in ops for var in op.outputs}
-    used = dict.fromkeys(var for op in ops for var in op.inputs)
-    return [var for var in used if var not in made and not var.is_literal]
+    read = dict.fromkeys(itertools.chain(*(op.inputs for op in ops), outputs))
+    return [var for var in read if var not in made and not var.is_literal]
 
 
-def always_false(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Jits a flag that only makes the compiler wait. A program reads it as the constant it is."""
-    function.__name__ = _ALWAYS_FALSE
-    return jax.jit(function)
+def closed(ops: Sequence[Op], outputs: Sequence[Var]) -> Program:
+    """The program whose inputs are all that `ops` read."""
+    return Program(free_variables(ops, outputs), ops, outputs)
 
 
-def trace(
-    function: Callable[..., Tree], *arguments: Tree, is_shallow: bool = False
-) -> tuple[Program, Tree]:
-    """The program, and the result with a `Var` for each leaf. A shallow one has no `bodies`."""
-    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    program = _from_jaxpr(jaxpr, {}, is_shallow)
-    return program, jax.tree.structure(result).unflatten(program.outputs)
+def all_ops(program: Program) -> Iterable[Op]:
+    """At any depth."""
+    for op in program.ops:
+        yield op
+        for body in op.bodies:
+            yield from all_ops(body)
 
 
-def bind(equation: JaxprEqn, *arguments: Any, **changed_params: Any) -> Sequence[Any]:
-    """Applies the primitive of `equation` as `jax.core.eval_jaxpr` would."""
-    primitive, source = equation.primitive, equation.source_info
-    params: Any = primitive.get_bind_params(equation.params | changed_params)
-    bodies, params = params if isinstance(params, tuple) else ((), params)  # A pair in JAX 0.7.
-    names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        result = primitive.bind(*bodies, *arguments, **params)
-    return result if primitive.multiple_results else [result]
+Result = TypeVar("Result")
 
 
-def scan_counts(scan: Op) -> tuple[int, int]:
-    """The numbers of constants and of carries. All other inputs and outputs have one axis more."""
-    (body,) = scan.bodies
+def once_for_each_program(analysis: Callable[..., Result]) -> Callable[..., Result]:
+    """Caches `analysis(program, *settings)` in the program, so that it is freed with it."""
 
-    def unstacked(outside: Sequence[Var], inside: Sequence[Var]) -> int:
-        return sum(len(a.shape) == len(b.shape) for a, b in zip(outside, inside, strict=True))
+    @functools.wraps(analysis)
+    def cached(program: Program, *settings: Hashable) -> Result:
+        key = analysis, settings
+        if key not in program.findings:
+            program.findings[key] = analysis(program, *settings)
+        return program.findings[key]
 
-    carries = unstacked(scan.outputs, body.outputs)
-    return unstacked(scan.inputs, body.inputs) - carries, carries
-
-
-def _from_jaxpr(closed: Any, converted: dict[int, Program], is_shallow: bool = False) -> Program:
-    if id(closed) in converted:
-        return converted[id(closed)]
-    jaxpr, known = getattr(closed, "jaxpr", closed), {}
-    for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        known[variable] = Var(variable.aval, value)
-
-    def var(atom: Any) -> Var:
-        if isinstance(atom, Literal):
-            return Var(atom.aval, atom.val, is_literal=True)
-        if atom not in known:
-            known[atom] = Var(atom.aval)
-        return known[atom]
-
-    ops = []
-    for equation in jaxpr.eqns:
-        bodies = [] if is_shallow else [_from_jaxpr(body, converted) for body in _bodies(equation)]
-        inputs, outputs = [*map(var, equation.invars)], [*map(var, equation.outvars)]
-        apply = functools.partial(bind, equation)
-        name = equation.primitive.name
-        if equation.params.get("name") == _ALWAYS_FALSE:
-            ops.append(Op("false", [], outputs, lambda: [np.False_]))
-        else:
-            ops.append(Op(name, inputs, outputs, apply, equation.params, bodies, equation))
-    program = Program([*map(var, jaxpr.invars)], ops, [*map(var, jaxpr.outvars)])
-    converted[id(closed)] = program
-    return program
-
-
-def _bodies(equation: JaxprEqn) -> Sequence[Any]:
-    name, params = equation.primitive.name, equation.params
-    if name == "cond":
-        return params["branches"]
-    if name == "while":
-        return [params["body_jaxpr"]]
-    if name in (*CALLS, *CUSTOM_RULES, "scan", "shard_map"):
-        return [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
-    return []
+    return cached

@@ -1,99 +1,367 @@
-"""Rules for computing only some rows of an operation's result, from some rows of its inputs.
+"""Computing some of a program a few rows at a time.
 
-An operation with no rule here may mix rows, and so needs its inputs whole.
+A `Slicing` follows one axis forward through the operations, by their rules. Those that it can follow
+go inside a loop. What they read is sliced, or if it is large, is computed by rows as well.
+An operation that needs more than one turn's rows comes after the loop.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-from jax import lax
+import numpy as np
 
-from optx_safe._base.dtypes import INT32
-from optx_safe._ir.program import Op, Var, bind
+from optx_safe._base.dtypes import INT32, is_half, widened
+from optx_safe._ir import indices
+from optx_safe._ir.building import Builder, constant
+from optx_safe._ir.loops import In
+from optx_safe._ir.program import SCANNED, Op, Program, Reduction, Rows, Var
+from optx_safe._ir.rewriting import with_bodies
+from optx_safe._ir.rules import rule_of
+from optx_safe._ir.turns import rows_of
 
-WHOLE = -1  # In place of an axis.
-_ELEMENTWISE = frozenset(
+
+class Axis(NamedTuple):
+    """Where the sliced axis is. A reshape may have merged it with an `outer` and an `inner` one."""
+
+    position: int
+    outer: int = 1
+    inner: int = 1
+
+    def rows(self, size: int) -> Rows:
+        return Rows(self.position, size * self.inner, outer=self.outer)
+
+    def tile(self, var: Var, size: int) -> Var:
+        return var.with_length(self.position, self.outer * size * self.inner)
+
+
+class Way(NamedTuple):
+    """How one operation is run on a tile. `None` stands for a whole array."""
+
+    inputs: Sequence[Axis | None]
+    outputs: Sequence[Axis | Reduction | None]
+    branches: Sequence["Slicing"] = ()  # Of a conditional.
+    shifts_indices: bool = False
+
+
+def first_row() -> Var:
+    return Var(jax.typeof(np.int32(0)))
+
+
+def first_rows(start: Var, size: int, length: int) -> In:
+    """Gives each turn of a loop the number of its first row."""
+    return In(constant(np.arange(0, length, size, dtype=INT32)), start, SCANNED)
+
+
+class Slicing:
+    """Which operations of a program go inside a loop over an axis of this `length`.
+
+    Attributes:
+        axes: Of each value that is known turn by turn.
+        followed: The operations inside the loop.
+        blocked: Those that read such a value, but have no rule for its axis.
+        reductions: The values to which each turn adds a term.
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    clz complex conj convert_element_type copy copy_p cos cosh digamma div eq erf erf_inv erfc exp
-    exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max mesh_cast
-    min mul name ne neg nextafter not or pow pvary real reduce_precision rem reshard round rsqrt
-    select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sqrt square stop_gradient sub tan tanh xor
-    """.split()  # noqa: SIM905
-)
-_COLLECTIVES = ("psum", "psum_invariant", "pmax", "pmin")
-_REDUCTIONS = ("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum")
-# The parameter that lists the axes which an operation drops, or gives the shape of its result.
-_DROPPED = dict.fromkeys(_REDUCTIONS, "axes") | {"reduce": "dimensions", "squeeze": "dimensions"}
-_SHAPE = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
+
+    def __init__(self, program: Program, length: int, is_large: Callable[[Var], bool]) -> None:
+        self.program, self.length, self.is_large = program, length, is_large
+        self.axes: dict[Var, Axis] = {}
+        self.followed: dict[Op, Way] = {}
+        self.blocked: list[Op] = []
+        self.reductions: dict[Var, Reduction] = {}
+        self._late: set[Op] = set()
+
+    def follow(
+        self, start: Mapping[Var, Axis], takes: Callable[[Op], bool] = lambda _: True
+    ) -> "Slicing":
+        """From inputs of the program, or from the outputs of one operation."""
+        self.axes.update(start)
+        late: set[Var] = set()  # Known only when the loop has ended.
+        for op in self.program.ops:
+            given = {i: self.axes[var] for i, var in enumerate(op.inputs) if var in self.axes}
+            wanted = {i: start[var] for i, var in enumerate(op.outputs) if var in start}
+            # An effect that the loop had to wait for could overtake an earlier one.
+            must_wait = not late.isdisjoint(op.inputs) or (op.has_effects and bool(self.followed))
+            if not (given or wanted or must_wait):
+                continue
+            way = None
+            if not must_wait and (wanted or takes(op)):
+                way = self.way(op, given, wanted)
+                if way is None:
+                    self.blocked.append(op)
+            if way is None:
+                self._late.add(op)
+                late.update(op.outputs)
+                continue
+            self.followed[op] = way
+            for var, how in zip(op.outputs, way.outputs, strict=True):
+                if isinstance(how, Axis):
+                    self.axes[var] = how
+                elif how is not None:
+                    self.reductions[var] = how
+                    late.add(var)
+        return self
+
+    def way(self, op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
+        """The one in which some inputs are `given` along these axes, and some outputs `wanted`."""
+        if op.has_effects:
+            return None
+        if rule_of(op).control == "cond":
+            way = self._through_branches(op, given, wanted)
+        elif op.name == "reshape":
+            way = self._through_a_reshape(op, given.get(0), wanted.get(0))
+        else:
+            way = _by_signature(op, given, wanted) or _along_the_indices(op, given, wanted)
+        if way is None or any(way.inputs[i] != axis for i, axis in given.items()):
+            return None
+        for var, axis in zip((*op.inputs, *op.outputs), (*way.inputs, *way.outputs), strict=True):
+            if isinstance(axis, Axis) and var.is_sharded(axis.position):
+                return None
+        return way
+
+    def split(self, wanted: Collection[Var]) -> tuple[list[Var], list[Op]]:
+        """What the loop hands out, and the operations after it.
+
+        A large value is handed out only if it is `wanted`. For any other reader after the loop,
+        it is computed again.
+        """
+        needed, results, after = set(wanted), [], []
+        for op in reversed(self.program.ops):
+            own = [var for var in op.outputs if var in needed]
+            if op in self.followed and all(self._is_handed_out(var, wanted) for var in own):
+                results += own
+            elif (op in self.followed or op in self._late) and (own or op.has_effects):
+                after.append(op)
+                needed.update(op.inputs)
+        return results[::-1], after[::-1]
+
+    def before(self, needed: Collection[Var]) -> list[Op]:
+        """The operations outside the loop, and not after it, for `needed` and for the effects."""
+        needed, found = set(needed), []
+        for op in reversed(self.program.ops):
+            is_outside = op not in self.followed and op not in self._late
+            if is_outside and (op.has_effects or not needed.isdisjoint(op.outputs)):
+                found.append(op)
+                needed.update(op.inputs)
+        return found[::-1]
+
+    def _is_handed_out(self, var: Var, wanted: Collection[Var]) -> bool:
+        if var in self.reductions:
+            return True
+        return var in self.axes and (var in wanted or not self.is_large(var))
+
+    def _through_a_reshape(self, op: Op, given: Axis | None, wanted: Axis | None) -> Way | None:
+        (source,), (result,) = op.inputs, op.outputs
+        if op.params.get("dimensions") is not None:
+            return None
+        if given is not None:
+            wanted = _after_a_reshape(source, given, result, self.length)
+        elif wanted is not None:
+            given = _after_a_reshape(result, wanted, source, self.length)
+        return Way([given], [wanted]) if given and wanted else None
+
+    def _through_branches(
+        self, op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]
+    ) -> Way | None:
+        """Every branch must give the same rows, and need nothing large whole."""
+        branches, outputs = [], dict(wanted)
+        for body in op.bodies:
+            start = {body.inputs[i - 1]: axis for i, axis in given.items()}
+            branch = Slicing(body, self.length, self.is_large).follow(start)
+            if branch._late or branch.reductions:
+                return None
+            for i, var in enumerate(body.outputs):
+                if (
+                    var in branch.axes
+                    and outputs.setdefault(i, branch.axes[var]) != branch.axes[var]
+                ):
+                    return None
+            branches.append(branch)
+
+        inputs: dict[int, Axis | None] = {0: None, **given}
+        hows = [outputs.get(i) for i in range(len(op.outputs))]
+        if None in hows:
+            return None
+        for branch in branches:
+            tile = Tile(branch, 1, first_row())
+            tile.whole_program(hows)
+            if any(self.is_large(var) for own in tile.outside for var in own.outputs):
+                return None
+            for i, var in enumerate(branch.program.inputs, 1):
+                for axis in tile.reads.get(var, ()):
+                    if inputs.setdefault(i, axis) != axis:
+                        return None
+        return Way([inputs.get(i) for i in range(len(op.inputs))], hows, branches)
 
 
-class Span(NamedTuple):
-    """Consecutive rows."""
-
-    start: Any
-    size: int
-
-    def of(self, array: jax.Array, axis: int) -> jax.Array:
-        if axis == WHOLE:
-            return array
-        return lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
-
-    def written(self, array: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(array, rows, self.start, axis)
-
-
-def input_axes(op: Op, axis: int) -> list[int] | None:
-    """For each input, the axis that becomes `axis` of the result. `None` if there is no rule."""
-    result, params = op.outputs[0], op.params
-    if is_sharded(result, axis):
+def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
+    rule = rule_of(op)
+    signature = rule.signature(op)
+    side, known = (signature.inputs, given) if given else (signature.outputs, wanted)
+    position, axis = next(iter(known.items()))
+    label = side[position][axis.position]
+    if label is None or (op.name == "iota" and axis != Axis(axis.position)):
         return None
 
-    def unless_broadcast(var: Var, own_axis: int) -> int:
-        lines_up = len(var.shape) > own_axis and var.shape[own_axis] == result.shape[axis]
-        return own_axis if lines_up else WHOLE
+    def find(labels: list[object]) -> Axis | None:
+        return axis._replace(position=labels.index(label)) if label in labels else None
 
-    over_devices = op.name in _COLLECTIVES and all(isinstance(x, str) for x in params["axes"])
-    if op.name == "bitcast_convert_type" and op.inputs[0].shape != result.shape:
+    outputs = [find(list(labels)) or rule.reduction for labels in signature.outputs]
+    if None in outputs:
         return None
-    if op.name in _ELEMENTWISE or (over_devices and len(op.inputs) == 1):
-        return [unless_broadcast(var, axis) for var in op.inputs]
-    if op.name == "iota":
-        return []
-    if op.name == "transpose":
-        return [params["permutation"][axis]]
-    if op.name == "broadcast_in_dim":
-        places = params["broadcast_dimensions"]
-        return [unless_broadcast(op.inputs[0], places.index(axis)) if axis in places else WHOLE]
-    if op.name in _DROPPED:
-        dropped = params[_DROPPED[op.name]]
-        kept = [own for own in range(len(op.inputs[0].shape)) if own not in dropped]
-        return [unless_broadcast(var, kept[axis]) for var in op.inputs]
-    if op.name == "reshape" and params["dimensions"] is None:
-        shape, before = op.inputs[0].shape, math.prod(result.shape[:axis])
-        for own, size in enumerate(shape):
-            if size == result.shape[axis] and math.prod(shape[:own]) == before:
-                return [own]
+    return Way([find(list(labels)) for labels in signature.inputs], outputs)
+
+
+def _along_the_indices(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
+    """A lookup, or its gradient, in which each tile serves the indices that fall into it."""
+    axis = given.get(0) or wanted.get(0)
+    if axis is None or axis != Axis(axis.position) or not indices.is_indexed(op, axis.position):
+        return None
+    if op.name == "scatter-add":
+        return Way([axis, None, None], [axis], shifts_indices=True)
+    return Way([axis, None], ["sum"], shifts_indices=True) if given else None
+
+
+def _after_a_reshape(source: Var, axis: Axis, result: Var, length: int) -> Axis | None:
+    before = math.prod(source.shape[: axis.position]) * axis.outer
+    for position, size in enumerate(result.shape):
+        outer, remainder = divmod(before, max(math.prod(result.shape[:position]), 1))
+        if outer and not remainder and size % (outer * length) == 0:
+            return Axis(position, outer, size // (outer * length))
     return None
 
 
-def run_on_rows(op: Op, axis: int, span: Span, inputs: Sequence[Any]) -> Sequence[Any]:
-    """For an operation that has a rule, and inputs that are cut as `input_axes` says."""
-    if op.name not in _SHAPE or op.equation is None:
-        return op.run(*inputs)
-    shape = list(op.outputs[0].shape)
-    shape[axis] = span.size
-    resized = {_SHAPE[op.name]: tuple(shape)}
-    if op.name == "iota" and op.params["dimension"] == axis:
-        (positions,) = bind(op.equation, **resized, dtype=INT32)
-        return [(positions + span.start).astype(op.outputs[0].dtype)]
-    return bind(op.equation, *inputs, **resized)
+class Tile(Builder):
+    """The operations of one turn, on `size` rows from row `start`. They are written on demand.
+
+    Attributes:
+        reads: For each value from outside, the axes along which it is read, and its tile.
+    """
+
+    def __init__(self, slicing: Slicing, size: int, start: Var) -> None:
+        super().__init__()
+        self._slicing, self._size, self._start = slicing, size, start
+        self._tiles: dict[tuple[Var, Axis | Reduction | None], Var] = {}
+        self.reads: dict[Var, dict[Axis | None, Var]] = {}
+        self.outside: list[Op] = []
+
+    @property
+    def largest_row(self) -> int:
+        """The most elements that any value has for each row."""
+        sliced = [var for var, how in self._tiles if isinstance(how, Axis)]
+        return max(var.size for var in sliced) // self._slicing.length
+
+    def give(self, var: Var, axis: Axis, tile: Var) -> None:
+        self._tiles[var, axis] = tile
+
+    def result(self, var: Var) -> Var:
+        """One turn's rows of a followed value, or its term of a reduction."""
+        return self.of(var, self._slicing.axes.get(var) or self._slicing.reductions[var])
+
+    def of(self, var: Var, how: Axis | Reduction | None) -> Var:
+        waiting = [(var, how)]
+        while waiting:  # Not by recursion, since a chain of operations may be long.
+            if waiting[-1] in self._tiles:
+                waiting.pop()
+            elif found := self._maker(*waiting[-1]):
+                op, way = found
+                missing = [
+                    x for x in zip(op.inputs, way.inputs, strict=True) if x not in self._tiles
+                ]
+                waiting += reversed(missing)
+                if not missing:
+                    self._write(op, way)
+            else:
+                self._read(*waiting.pop())
+        return self._tiles[var, how]
+
+    def ins(self, step: int) -> list[In]:
+        found = []
+        for var, tiles in self.reads.items():
+            found += [In(var, tile, axis.rows(step)) for axis, tile in tiles.items() if axis]
+        return found
+
+    def whole_program(self, hows: Sequence[Axis | Reduction | None]) -> list[Var]:
+        """For a branch, which must also compute what it reads. Returns its outputs."""
+        slicing = self._slicing
+        outputs = [*map(self.of, slicing.program.outputs, hows)]
+        self.outside = slicing.before(self.reads)
+        slices = []
+        for var, tiles in self.reads.items():
+            for axis, tile in tiles.items():
+                if axis is not None and var not in slicing.program.inputs:
+                    params = {"rows": axis.rows(1)}
+                    slices.append(Op("rows", [var, self._start], [tile], params, function=_rows))
+        for op in self.outside:
+            for var in op.inputs:
+                self.reads.setdefault(var, {})[None] = var
+        self.ops = [*self.outside, *slices, *self.ops]
+        return outputs
+
+    def _maker(self, var: Var, how: Axis | Reduction | None) -> tuple[Op, Way] | None:
+        slicing = self._slicing
+        op = slicing.program.makers.get(var)
+        if op in slicing.followed:
+            return op, slicing.followed[op]
+        if op is None or not isinstance(how, Axis) or not slicing.is_large(var):
+            return None
+        way = slicing.way(op, {}, {op.outputs.index(var): how})
+        return way and (op, way)
+
+    def _read(self, var: Var, how: Axis | Reduction | None) -> None:
+        assert not isinstance(how, str)
+        self._tiles[var, how] = var if how is None else how.tile(var, self._size)
+        if not var.is_literal or how is not None:
+            self.reads.setdefault(var, {})[how] = self._tiles[var, how]
+
+    def _write(self, op: Op, way: Way) -> None:
+        inputs = [self._tiles[pair] for pair in zip(op.inputs, way.inputs, strict=True)]
+        outputs = []
+        for var, how in zip(op.outputs, way.outputs, strict=True):
+            outputs.append(how.tile(var, self._size) if isinstance(how, Axis) else var.fresh())
+        new = op.replace(inputs=inputs, outputs=outputs)
+        if way.branches:
+            new = with_bodies(new, [self._branch(branch, way, inputs) for branch in way.branches])
+            new.inputs = [*inputs, self._start]
+        elif op.equation is not None and (resized := rule_of(op).resized(new)):
+            new.params = {**op.params, **resized}
+
+        (first, *_), (how, *_) = outputs, way.outputs
+        if op.name == "iota" and isinstance(how, Axis) and how.position == op.params["dimension"]:
+            new.params, new.outputs = {**new.params, "dtype": INT32}, [first.with_dtype(INT32)]
+            shifted = self.apply(jax.numpy.add, self.add(new)[0], self._start)
+            outputs = [self.cast(shifted, first.dtype)]
+        elif way.shifts_indices:
+            assert way.inputs[0] is not None
+            outputs = [
+                indices.on_a_tile(
+                    self, new, way.inputs[0].position, self._start, self._slicing.length
+                )
+            ]
+        elif how == "sum" and is_half(first.dtype):
+            outputs = self._widened(new)
+        else:
+            self.add(new)
+        self._tiles.update(zip(zip(op.outputs, way.outputs, strict=True), outputs, strict=True))
+
+    def _widened(self, op: Op) -> Sequence[Var]:
+        """A term of a sum is not rounded."""
+        dtype = widened(op.outputs[0].dtype)
+        op = op.replace(outputs=[op.outputs[0].with_dtype(dtype)])
+        if "preferred_element_type" in op.params:
+            return self.add(op.replace(params={**op.params, "preferred_element_type": dtype}))
+        return self.add(op.replace(inputs=[self.cast(var, dtype) for var in op.inputs]))
+
+    def _branch(self, branch: Slicing, way: Way, inputs: Sequence[Var]) -> Program:
+        start = self._start.fresh()
+        tile = Tile(branch, self._size, start)
+        outputs = tile.whole_program(way.outputs)
+        own = []
+        for var, axis, outer in zip(branch.program.inputs, way.inputs[1:], inputs[1:], strict=True):
+            own.append(tile.reads.get(var, {}).get(axis) or outer.fresh())
+        return Program([*own, start], tile.ops, outputs)
 
 
-def is_sharded(var: Var, axis: int) -> bool:
-    """On an explicit mesh."""
-    spec = tuple(var.aval.sharding.spec)
-    return axis < len(spec) and spec[axis] is not None
+def _rows(op: Op, array: jax.Array, start: jax.Array) -> list[jax.Array]:
+    return [rows_of(array, start, op.params["rows"], op.outputs[0])]

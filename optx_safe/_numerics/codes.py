@@ -28,7 +28,7 @@ from jax import lax
 from optx_safe._base.coded import Codes, is_codes
 from optx_safe._base.dtypes import FLOAT32, INT32, Dtype, dtype_of, shape_of
 from optx_safe._base.trees import Shape
-from optx_safe._ir.graph import kernel
+from optx_safe._ir.outline import kernel
 from optx_safe._numerics import devices, marks, noise
 from optx_safe._numerics.kernels import apart_on_gpu
 

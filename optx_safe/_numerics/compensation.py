@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, Dtype
-from optx_safe._ir.graph import kernel
+from optx_safe._ir.outline import kernel
 from optx_safe._numerics import devices, noise
 from optx_safe._numerics.leaf_order import never
 from optx_safe._numerics.rounding import (

@@ -148,7 +148,10 @@ def is_bound(axes: Axes) -> bool:
 
 def varying_axes(array: Any) -> frozenset[Hashable]:
     """The `shard_map` axes along which `array` may differ between devices."""
-    kind = jax.typeof(array)
+    return varying_axes_of(jax.typeof(array))
+
+
+def varying_axes_of(kind: Any) -> frozenset[Hashable]:
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 

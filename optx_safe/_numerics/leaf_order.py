@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.dtypes import is_traced
-from optx_safe._ir.program import always_false
+from optx_safe._ir.tracing import always_false
 from optx_safe._numerics.devices import on_one_device
 
 _WORTH_WAITING = 2**16  # Weights in a leaf.

@@ -6,7 +6,7 @@ from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, widened
 from optx_safe._base.trees import Tree
-from optx_safe._ir.graph import unseen
+from optx_safe._ir.outline import unseen
 from optx_safe._numerics import devices
 
 # Exact scales. With the second, the square of the largest float32 can be summed 2**60 times.

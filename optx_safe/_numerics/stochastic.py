@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._ir.graph import kernel
+from optx_safe._ir.outline import kernel
 from optx_safe._numerics import devices, noise
 from optx_safe._numerics.rounding import as_float32, narrowed, nearest_step, rounded, spacing
 

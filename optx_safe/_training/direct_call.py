@@ -1,131 +1,167 @@
-"""Calling a step with no `jit` around it. It is traced once, and then run piece by piece."""
+"""Calling a step with no `jit` around it. It is traced once, and then run task by task."""
 
+import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from optx_safe._base.by_value import frozen_leaf
-from optx_safe._base.dtypes import is_array, is_traced
-from optx_safe._base.trees import Path, Tree, TreeDef
+from optx_safe._base.dtypes import is_traced
+from optx_safe._base.trees import Tree, TreeDef, flatten
 from optx_safe._ir.call_by_call import CallByCall, Kinds
-from optx_safe._ir.program import Var, trace
-from optx_safe._training import micro_batches
+from optx_safe._ir.program import Var
+from optx_safe._ir.tracing import trace
+from optx_safe._training import forms, interrupts, leaves
+from optx_safe._training.forms import Form
 
-_PARAMS, _STATE, _BATCH = range(3)  # Positions among the arguments.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    """A call's arguments, less the arrays."""
-
-    treedef: TreeDef
-    key: tuple[Hashable, ...]
-    constants: dict[int, Any] = dataclasses.field(compare=False)
-
-    def filled(self, arrays: Sequence[Any]) -> Tree:
-        rest = iter(arrays)
-        leaves = range(self.treedef.num_leaves)
-        return self.treedef.unflatten(
-            self.constants[i] if i in self.constants else next(rest) for i in leaves
-        )
+_BATCH = 2  # Its position among the arguments, after the parameters and the state.
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Prepared:
+class Prepared:
     calls: CallByCall
-    result: _Form
-    kept_from: dict[Var, int]  # For each new weight or array of state, the position of the old one.
+    result: Form
+    successors: Mapping[Var, Var]  # From each weight and each array of state to its new value.
 
 
 class DirectCall:
-    """For a `step` whose first two results take the place of its first two arguments."""
+    """For a `step` whose first two results take the place of its first two arguments.
 
-    def __init__(self, step: Callable[..., Tree], donate: bool) -> None:
-        self._step, self._donate = step, donate
+    `loss` takes the same arguments, and fails if one of them must not be traced.
+    """
+
+    def __init__(
+        self, who: str, step: Callable[..., Tree], loss: Callable[..., None], donate: bool
+    ) -> None:
+        self._who, self._step, self._loss, self._donate = who, step, loss, donate
         self._kinds = Kinds()
-        self._traces_numbers = True
+        self._needed_values: dict[TreeDef, set[int]] = collections.defaultdict(set)
         # `jit` knows best when to trace again. This one compiles nothing, and returns the trace.
-        self._prepared = jax.jit(self._prepare, static_argnums=0)
+        self._prepare_once = jax.jit(self._prepare, static_argnums=0)
 
     def __call__(self, *arguments: Tree) -> Tree:
-        prepared, arrays = self._prepared_for(arguments)
-        own = sorted(prepared.kept_from.values())
+        prepared, form, arrays = self._with_numbers_traced(self._prepare_once, arguments)
+        calls = prepared.calls
+        given = dict(zip(calls.inputs, arrays, strict=True))
         shardings = {}
-        for var, i in prepared.kept_from.items():
-            if isinstance(sharding := getattr(arrays[i], "sharding", None), jax.NamedSharding):
-                shardings[var] = sharding
-        return prepared.result.filled(
-            prepared.calls(arrays, own if self._donate else (), shardings)
-        )
+        for old, new in prepared.successors.items():
+            if isinstance(sharding := getattr(given[old], "sharding", None), jax.NamedSharding):
+                shardings[new] = sharding
+        successors = self._not_in_use_elsewhere(prepared, given) if self._donate else {}
 
-    def _prepared_for(self, arguments: Tree) -> tuple[_Prepared, list[Any]]:
-        """Python's numbers are traced, as under `jit`, unless the loss has needed their values."""
-        form, arrays = _split(
-            arguments, _is_traced_argument if self._traces_numbers else _is_array_argument
-        )
-        try:
-            return self._prepared(form, arrays), arrays
-        except (TypeError, IndexError):
-            if len(_split(arguments, _is_array_argument)[1]) == len(arrays):
+        def has_used_any_up() -> bool:
+            return any(given[old].is_deleted() for old in successors)
+
+        values = dict(given)
+        with interrupts.held_back(while_=has_used_any_up):
+            try:
+                calls.run(values, successors, shardings)
+            except BaseException as error:
+                if has_used_any_up():
+                    now = [values.get(prepared.successors.get(x, x), given[x]) for x in given]
+                    self._hand_back(error, *form.filled(now)[:_BATCH])
                 raise
-        form, arrays = _split(arguments, _is_array_argument)
-        prepared = self._prepared(form, arrays)
-        self._traces_numbers = False
-        return prepared, arrays
+            return prepared.result.filled([values.get(var, var.value) for var in calls.outputs])
 
-    def _prepare(self, form: _Form, arrays: list[Any]) -> _Prepared:
-        forms = []
+    def prepared(self, *arguments: Tree) -> Prepared:
+        """The arguments may be shapes."""
+        return self.abstractly(
+            lambda *own: self._prepare(*forms.split(own, _traced(own))), arguments
+        )
+
+    def abstractly(self, function: Callable[..., Any], arguments: Tree) -> Any:
+        """What `function` returns while it is traced, for arguments that may be shapes."""
+        return self._with_numbers_traced(
+            lambda form, arrays: _while_traced(function, form, arrays), arguments
+        )[0]
+
+    def _with_numbers_traced(
+        self, function: Callable[[Form, list[Any]], Any], arguments: Tree
+    ) -> tuple[Any, Form, list[Any]]:
+        """Python's numbers are traced, as under `jit`, but for those whose values the loss needs."""
+        given, treedef = flatten(arguments)
+        needed = self._needed_values[treedef]
+        indices = [i for i in leaves.arrays_in(arguments) if i not in needed]
+        form, arrays = forms.split(arguments, indices)
+        try:
+            return function(form, arrays), form, arrays
+        except Exception:
+            first = len(flatten(arguments[: _BATCH + 1])[0])
+            numbers = [i for i in indices if i >= first and leaves.is_number(given[i])]
+            if not (found := self._values_needed_among(numbers, indices, arguments)):
+                raise
+        needed.update(found)
+        return self._with_numbers_traced(function, arguments)
+
+    def _values_needed_among(
+        self, numbers: Sequence[int], indices: Sequence[int], arguments: Tree
+    ) -> set[int]:
+        needed = set(numbers)
+        for i in numbers:
+            with contextlib.suppress(Exception):  # Any other fault shows when the step is traced.
+                traced = [j for j in indices if j == i or j not in needed]
+                _while_traced(self._loss, *forms.split(arguments, traced))
+                needed.remove(i)
+        return needed
+
+    def _prepare(self, form: Form, arrays: list[Any]) -> Prepared:
+        results = []
 
         def flat(arrays: list[Any]) -> list[Any]:
             result = self._step(*form.filled(arrays))
-            own, results = _split(result, lambda _, leaf: isinstance(leaf, jax.Array))
-            forms.append(own)
-            return results
+            own, arrays = forms.split(result, _traced(result))
+            results.append(own)
+            return arrays
 
-        program, results = trace(flat, arrays, is_shallow=True)
-        old = jax.tree.leaves(form.filled(program.inputs)[:_BATCH])
-        new = jax.tree.leaves(forms[0].filled(results)[:_BATCH])
-        kept_from = {
-            b: program.positions[a] for a, b in zip(old, new, strict=True) if isinstance(a, Var)
-        }
-        return _Prepared(CallByCall(program, self._kinds), forms[0], kept_from)
+        program, outputs = trace(flat, arrays, is_shallow=True)
+        old = flatten(form.filled(program.inputs)[:_BATCH])[0]
+        new = flatten(results[0].filled(outputs)[:_BATCH])[0]
+        successors = {a: b for a, b in zip(old, new, strict=True) if isinstance(a, Var)}
+        return Prepared(CallByCall(program, self._kinds), results[0], successors)
+
+    def _not_in_use_elsewhere(self, prepared: Prepared, given: Mapping[Var, Any]) -> dict[Var, Var]:
+        """An array may be passed twice, or share its buffer with one that the loss closed over."""
+        constants = [*prepared.calls.constants.values(), *self._kinds.constants]
+        buffers = {var: list(_buffers([array])) for var, array in given.items()}
+        uses = collections.Counter(_buffers(constants))
+        for own in buffers.values():
+            uses.update(own)
+        found = {}
+        for old, new in prepared.successors.items():
+            if buffers[old] and all(uses[buffer] == 1 for buffer in buffers[old]):
+                found[old] = new
+        return found
+
+    def _hand_back(self, error: BaseException, params: Tree, state: Tree) -> None:
+        vars(error).update(params=params, state=state)
+        error.add_note(
+            f"{self._who}: the step had used up some of its arguments when it failed. The weights and "
+            "the state are in this exception's `params` and `state`. Some leaves have taken the step."
+        )
 
 
-def abstractly(function: Callable[..., Any], *arguments: Tree) -> Any:
-    """What `function` returns while it is traced, for arguments that may be shapes."""
-    form, arrays = _split(arguments, _is_array_argument)
+def is_under_a_transformation(arguments: Tree) -> bool:
+    if any(map(is_traced, jax.tree.leaves(arguments))):
+        return True
+    with jax.transfer_guard("allow"):
+        return is_traced(jax.lax.neg(0))  # Under `jit`, even a constant becomes a tracer.
+
+
+def _while_traced(function: Callable[..., Any], form: Form, arrays: list[Any]) -> Any:
     results = []
     jax.eval_shape(lambda arrays: results.append(function(*form.filled(arrays))), arrays)
     return results[0]
 
 
-def is_under_a_transformation(arguments: Tree) -> bool:
-    # Under `jit`, even a constant becomes a tracer in the first operation.
-    return any(map(is_traced, jax.tree.leaves(arguments))) or is_traced(jax.lax.neg(0))
+def _traced(tree: Tree) -> list[int]:
+    return [i for i, leaf in enumerate(flatten(tree)[0]) if isinstance(leaf, jax.Array)]
 
 
-def _is_array_argument(path: Path, leaf: Any) -> bool:
-    if isinstance(leaf, bool | int | float) and path[0].idx > _BATCH:
-        return False
-    return _is_traced_argument(path, leaf)
-
-
-def _is_traced_argument(path: Path, leaf: Any) -> bool:
-    if path[0].idx == _STATE:
-        return is_array(leaf)
-    return not (isinstance(leaf, bool) or micro_batches.is_setting(path, leaf))
-
-
-def _split(tree: Tree, is_dynamic: Callable[[Path, Any], bool]) -> tuple[_Form, list[Any]]:
-    leaves, treedef = jax.tree.flatten_with_path(tree)
-    arrays, constants = [], {}
-    for i, (path, leaf) in enumerate(leaves):
-        if is_dynamic(path, leaf):
-            arrays.append(leaf)
-        else:
-            constants[i] = leaf
-    key = tuple((i, type(leaf), frozen_leaf(leaf)) for i, leaf in constants.items())
-    return _Form(treedef, key, constants), arrays
+def _buffers(arrays: Collection[Any]) -> Iterator[int]:
+    for array in arrays:
+        if isinstance(array, jax.Array) and not (is_traced(array) or array.is_deleted()):
+            for shard in array.addressable_shards:
+                yield shard.data.unsafe_buffer_pointer()

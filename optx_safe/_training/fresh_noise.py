@@ -1,91 +1,105 @@
 """Giving each micro-batch its own random numbers.
 
-A draw is stale if its key does not come from the batch, so that all micro-batches would share it.
-The number of the micro-batch is folded into such a key, unless the key is a constant.
+A key that comes from a further argument gets the number of the micro-batch folded in, once, where
+it comes to be. A key that the loss only uses together with the batch is left as it is.
 """
 
-import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from optx_safe._base.dtypes import is_key
-from optx_safe._ir import flow
-from optx_safe._ir.inlining import inlined
-from optx_safe._ir.program import Op, Program, Var
+from optx_safe._engine.gradient import Gradient
+from optx_safe._ir.building import Builder, renamed
+from optx_safe._ir.program import Op, Program, Var, all_ops, once_for_each_program
+from optx_safe._ir.rules import first_operand
 
-BATCH = "batch"  # The label of the batch. Any other is that of something that may seed a key.
-Sources = Mapping[Var, frozenset[Hashable]]
-_DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
+Sources = frozenset[Var]
+Labels = Mapping[Var, frozenset[Var]]
 
 
-def stale_sources(program: Program, sources: Sources) -> frozenset[Hashable]:
-    """The labels from which the keys of stale draws come."""
-    if not any(map(_draws, program.ops)):
+def stale_sources(program: Program, seeds: Sequence[Var], varying: Collection[Var]) -> Sources:
+    """The `seeds` that some draw's key comes from, while it comes from nothing that is `varying`."""
+    if not (seeds and _has_keys(program)):
         return frozenset()
-    found = flow.labels(program.ops, sources)
-    return frozenset().union(*(_stale_in(op, found) for op in program.ops))
+    labels = {var: frozenset([var]) for var in (*seeds, *varying)}
+    stale = [origins for origins in _draws(program, labels) if origins.isdisjoint(varying)]
+    return frozenset().union(*stale)
 
 
-def refreshed(who: str, program: Program, sources: Sources, index: jax.Array) -> Program:
-    """`program` with `index` folded into the key of each stale draw."""
-    program = inlined(program, lambda op: op.name == "jit" and bool(_draws(op)))
-    found, ops = flow.labels(program.ops, sources), []
+def refreshed(who: str, gradient: Gradient, stale: Sources) -> Gradient:
+    """For a gradient in which each `jit` has been opened."""
+    if not stale:
+        return gradient
+    program, builder = gradient.program, Builder()
+    folded: dict[Var, Var] = {}
+    unfolded = set(stale)  # They come from a stale seed, and from nothing that varies.
+    varying = {gradient.number, *gradient.batch}
+
+    def fold(var: Var) -> None:
+        if _is_a_key(var):
+            folded[var] = builder.apply(_folded, var, gradient.number)
+            varying.add(var)
+
+    for var in sorted(stale):
+        fold(var)
     for op in program.ops:
-        if _stale_in(op, found):
-            op = _with_folded_keys(who, op, found, index)
-        ops.append(op)
-    return Program(program.inputs, ops, program.outputs)
+        builder.add(op.replace(inputs=renamed(op.inputs, folded)))
+        if not varying.isdisjoint(op.inputs):
+            varying.update(op.outputs)
+        elif not unfolded.isdisjoint(op.inputs):
+            unfolded.update(op.outputs)
+            for var in op.outputs:
+                fold(var)
 
-
-def _draws(op: Op) -> set[flow.Positions]:
-    """For each draw in `op`, the positions of the inputs that its key is made from."""
-    if op.name in _DRAWS:
-        return {frozenset([0])}
-    inside = (draw for body in op.bodies for draw in _draws_in(body))
-    return {frozenset(op.first_operand + i for i in draw) for draw in inside}
-
-
-def _draws_in(program: Program) -> set[flow.Positions]:
-    if "draws" not in program.findings:
-        keys = [[op.inputs[i] for i in draw] for op in program.ops for draw in _draws(op)]
-        program.findings["draws"] = {flow.gathered(flow.by_position(program), key) for key in keys}
-    return program.findings["draws"]
-
-
-def _stale_in(op: Op, found: Sources) -> frozenset[Hashable]:
-    stale: frozenset[Hashable] = frozenset()
-    for draw in _draws(op):
-        origins = flow.gathered(found, [op.inputs[i] for i in draw])
-        if BATCH not in origins:
-            stale |= origins
-    return stale
-
-
-def _with_folded_keys(who: str, op: Op, found: Sources, index: jax.Array) -> Op:
-    keys = set()
-    for i in frozenset().union(*_draws(op)):
-        var = op.inputs[i]
-        is_raw = var.dtype == jnp.uint32 and var.shape[-1:] in ((2,), (4,))
-        if (is_key(var.dtype) or is_raw) and var in found and BATCH not in found[var]:
-            keys.add(i)
-    if not keys:
+    # A key that the loss returns untouched, as NNX's streams are, stays the caller's.
+    program = Program(program.inputs, builder.ops, program.outputs)
+    if stale_sources(program, sorted(stale), [gradient.number, *gradient.batch]):
         raise ValueError(
-            f"{who}: every micro-batch would get the same random numbers, since the loss makes "
-            f"its key from an integer inside a {op.name}.\nMake the key first, and pass that in."
+            f"{who}: every micro-batch would get the same random numbers, since the loss makes its "
+            "key from an integer inside a loop or a conditional.\n"
+            "Make the key first, and pass that in."
         )
-
-    def run(*inputs: Any) -> Any:
-        return op.run(*(_folded(x, index) if i in keys else x for i, x in enumerate(inputs)))
-
-    return dataclasses.replace(op, run=run)
+    return gradient.with_program(program)
 
 
-def _folded(keys: jax.Array, index: jax.Array) -> jax.Array:
+@once_for_each_program
+def _has_keys(program: Program) -> bool:
+    return any(is_key(var.dtype) for op in all_ops(program) for var in op.inputs)
+
+
+def _draws(program: Program, given: Labels) -> Iterator[Sources]:
+    """For each operation that makes something else of a key, the labels of that key."""
+    labels = dict(given)
+
+    def gathered(variables: Sequence[Var]) -> Sources:
+        return frozenset().union(*(labels[var] for var in variables if var in labels))
+
+    for op in program.ops:
+        for body in filter(_has_keys, op.bodies):
+            operands = zip(body.inputs, op.inputs[first_operand(op) :], strict=True)
+            yield from _draws(body, {inner: gathered([outer]) for inner, outer in operands})
+        if _is_a_draw(op):
+            yield gathered([var for var in op.inputs if is_key(var.dtype)])
+        if origins := gathered(op.inputs):
+            labels.update(dict.fromkeys(op.outputs, origins))
+
+
+def _is_a_draw(op: Op) -> bool:
+    if op.bodies or op.name == "random_unwrap" or any(is_key(var.dtype) for var in op.outputs):
+        return False
+    return any(is_key(var.dtype) for var in op.inputs)
+
+
+def _is_a_key(var: Var) -> bool:
+    return is_key(var.dtype) or (var.dtype == jnp.uint32 and var.shape[-1:] in ((2,), (4,)))
+
+
+def _folded(keys: jax.Array, number: jax.Array) -> jax.Array:
     if not is_key(keys.dtype):
-        return jax.random.key_data(_folded(jax.random.wrap_key_data(keys), index))
+        impl = "threefry2x32" if keys.shape[-1] == 2 else "rbg"
+        return jax.random.key_data(_folded(jax.random.wrap_key_data(keys, impl=impl), number))
     if keys.ndim:
-        return jax.vmap(_folded, (0, None))(keys, index)
-    return jax.random.fold_in(keys, index)
+        return jax.vmap(_folded, (0, None))(keys, number)
+    return jax.random.fold_in(keys, number)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from optx_safe._base.by_value import public_path
 from optx_safe._base.dtypes import strong
 from optx_safe._base.trees import Tree
 from optx_safe._contract import checks
@@ -32,6 +33,7 @@ def _under_layers(params: Any) -> Any:
     return params["layers"]
 
 
+@public_path
 def layerwise_step(
     tx: optax.GradientTransformation,
     before: Callable[..., Any],
@@ -43,6 +45,8 @@ def layerwise_step(
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
     max_norm: jax.typing.ArrayLike | None = None,
     has_aux: bool = False,
+    memory: int | None = None,
+    skip_nonfinite: bool = True,
 ) -> TrainStep:
     """`train_step` for the loss that runs `before`, then `layer` over a stack, and then `after`.
 
@@ -61,6 +65,8 @@ def layerwise_step(
         weight: As for `train_step`.
         max_norm: As for `train_step`.
         has_aux: Whether `after` returns `(loss, aux)`.
+        memory: As for `train_step`.
+        skip_nonfinite: As for `train_step`.
 
     Raises:
         MismatchError: From the step, if the stack's arrays differ in length, or the carry changes
@@ -103,5 +109,7 @@ def layerwise_step(
             nnx_state.refuse_lost_changes(_WHO, (path for path, _ in watch.changes()))
         return result
 
-    settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas=None)
+    settings = Settings(
+        Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, None, memory, skip_nonfinite
+    )
     return TrainStep(settings, donate=False)

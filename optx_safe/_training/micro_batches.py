@@ -1,28 +1,27 @@
 """Splitting a batch, and checking what a loss makes of its parts."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import (
     dtype_of,
-    is_array,
     is_real_float,
-    is_trainable,
     shape_of,
     widened,
 )
 from optx_safe._base.errors import ShapeError, message
-from optx_safe._base.trees import Path, Tree, path_name
+from optx_safe._base.trees import Tree, path_name, split_arrays
 from optx_safe._contract import checks
+from optx_safe._ir.program import Var
 from optx_safe._numerics import devices
 from optx_safe._numerics.devices import Axes
-from optx_safe._training import partial_grads
 
 Weight = Callable[[Any], jax.typing.ArrayLike]
 Part = Callable[[Any], Tree]  # From an index to that micro-batch.
@@ -37,42 +36,65 @@ def check_arguments(who: str, count: Any, weight: Any, **functions: Any) -> None
             raise TypeError(f"{who}: `{name}` must be a function, got {function!r:.80}.")
 
 
-def shares(who: str, weight: Weight | None, part: Part, count: int, axes: Axes = ()) -> jax.Array:
-    """Each micro-batch's share of the whole batch's weight, over the replicas along `axes`."""
+class Shares(NamedTuple):
+    """How much each micro-batch counts. If there is only one, no array has an axis for them."""
 
-    def checked(i: jax.Array) -> jax.Array:
-        value = 1.0 if weight is None else weight(part(i))
+    numbers: Any
+    fractions: Any  # Of the weight of the whole batch, on all replicas together.
+    # This replica's weight in each micro-batch, over the replicas' mean, times the loss scale.
+    # It is 0 for padding.
+    seeds: Any
+    scale: Any
+    has_weight: Any  # Whether the batch weighs anything. `None` if it has no weights.
+
+    def scalar_like(self, array: jax.Array) -> Var:
+        """One micro-batch's entry of `array`, with the mapped axes over which that varies."""
+        return Var(jax.typeof(array).update(shape=(), sharding=jax.typeof(self.scale).sharding))
+
+
+def shares(
+    who: str,
+    weight: Weight | None,
+    batch: Tree,
+    count: int,
+    axes: Axes = (),
+    scale: jax.Array | None = None,
+) -> Shares:
+    arrays, rebuild = split_arrays(batch)
+
+    def weight_of(arrays: list[Any], number: jax.Array) -> jax.Array:
+        assert weight is not None
+        batch = rebuild(arrays)
+        value = weight(batch if count == 1 else split(who, batch, count)(number))
         _require_scalar(who, "the weight", value, "Return one number, as in mask.sum().")
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(float))
 
-    weights = lax.map(checked, jnp.arange(count))
-    total = lax.psum(devices.varying(weights.sum(), axes), axes) if axes else weights.sum()
-    return weights / jnp.where(total == 0, 1, total)
+    @jax.jit
+    def computed(arrays: list[Any], scale: jax.Array | None) -> Shares:
+        numbers = jnp.arange(count, dtype=jnp.int32)
+        own = means = jnp.ones(count)
+        if weight is not None:
+            own = means = lax.map(functools.partial(weight_of, arrays), numbers)
+            if axes:
+                means = lax.pmean(devices.varying(own, axes), axes)
+        scale = jnp.asarray(1 if scale is None else scale, own.dtype)
+        total = means.sum()
+        each = (
+            numbers,
+            means / jnp.where(total == 0, 1, total),
+            own / jnp.where(means == 0, 1, means) * scale,
+        )
+        each = each if count > 1 else [array[0] for array in each]
+        return Shares(*each, scale, None if weight is None else total != 0)
+
+    return computed(arrays, scale)
 
 
-def weighted(share: jax.Array, value: jax.Array) -> jax.Array:
-    """`share * value` in at least float32. A share of 0 drops even a NaN."""
-    value = value.astype(widened(value.dtype))
-    return jnp.where(share == 0, 0, share.astype(value.dtype) * value)
-
-
-def added(total: jax.Array, grad: jax.Array, share: jax.Array | None) -> jax.Array:
-    """Without a share, the CPU adds half precision much faster. The sum is then divided."""
-    return total + (grad.astype(total.dtype) if share is None else weighted(share, grad))
-
-
-def is_setting(path: Path, leaf: Any) -> bool:
-    """Such as the rate of an Equinox dropout layer."""
-    in_module = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
-    return not is_array(leaf) or (in_module and type(leaf) in (bool, int, float))
-
-
-def is_trained(path: Path, leaf: Any) -> bool:
-    return is_trainable(dtype_of(leaf)) and not is_setting(path, leaf)
-
-
-def no_gradient(path: Path, leaf: Any) -> Any:
-    return None if is_setting(path, leaf) else np.zeros(shape_of(leaf), jax.dtypes.float0)
+def mean_loss(losses: jax.Array, shares: Shares, axes: Axes = ()) -> jax.Array:
+    """Over the micro-batches and the replicas. Padding adds nothing, not even a NaN."""
+    factors = (shares.fractions * shares.seeds / shares.scale).astype(losses.dtype)
+    total = jnp.where(factors == 0, 0, factors * losses).sum()
+    return lax.pmean(devices.varying(total, axes), axes) if axes else total
 
 
 def checked_loss(who: str, result: Any, has_aux: bool) -> tuple[jax.Array, Tree]:
@@ -113,7 +135,7 @@ def split(who: str, batch: Tree, count: int) -> Part:
         rows.sort(key=lambda row: lengths.count(shapes[row[0]][:1]))  # The odd ones out come first.
         remedy = "Pass what is the same for all examples as a further argument, after `batch`."
         raise ShapeError(message(f"{who}: the leaves of `batch` need one length", rows, remedy))
-    (length,), devices_per_part = lengths[0], partial_grads.data_shards(batch)
+    (length,), devices_per_part = lengths[0], _data_shards(batch)
     if not length or length % (count * devices_per_part):
         on_each = f" on each of {devices_per_part} devices" if devices_per_part > 1 else ""
         headline = f"{who}: a `count` of {count}{on_each} does not divide a batch of {length}"
@@ -125,3 +147,14 @@ def split(who: str, batch: Tree, count: int) -> Part:
         lambda x: jnp.asarray(x).reshape(length // count, count, *x.shape[1:]), batch
     )
     return lambda i: jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 1, False), parts)
+
+
+def data_axes(batch: Tree) -> Axes:
+    """The explicit mesh axes over which the examples are spread."""
+    each = [devices.sharded_axes(leaf, 1) for leaf in jax.tree.leaves(batch)]
+    return max(each, key=len, default=())
+
+
+def _data_shards(batch: Tree) -> int:
+    mesh = devices.mesh_of(batch)
+    return math.prod(mesh.shape[axis] for axis in data_axes(batch))

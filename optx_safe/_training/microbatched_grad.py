@@ -1,19 +1,29 @@
 """The gradient of a whole batch, computed in parts inside one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from optx_safe._base.trees import Leaves, Tree
-from optx_safe._numerics import devices
-from optx_safe._training import loss_call, micro_batches, partial_grads
+from optx_safe._base.by_value import public_path
+from optx_safe._base.dtypes import shape_of, widened
+from optx_safe._base.trees import Tree, flatten
+from optx_safe._engine.sums import weighed
+from optx_safe._engine.wide_sums import with_wide_sums
+from optx_safe._ir.evaluation import evaluate, read
+from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.rewriting import Inliner
+from optx_safe._ir.rules import rule_of
+from optx_safe._ir.zeros import zeros_of
+from optx_safe._training import fresh_noise, leaves, loss, micro_batches, partial_grads
 
 _WHO = "microbatched_grad"
 
 
+@public_path
 def microbatched_grad(
     loss_fn: Callable[..., Any],
     count: int,
@@ -57,42 +67,67 @@ def microbatched_grad(
     """
     micro_batches.check_arguments(_WHO, count, weight, loss_fn=loss_fn)
 
+    own = loss.Loss(_WHO, loss_fn, has_aux, count)
+
     def value_and_grad(params: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        with_paths, treedef = jax.tree.flatten_with_path(params)
-        trained = {
-            i: jnp.asarray(leaf)
-            for i, (path, leaf) in enumerate(with_paths)
-            if micro_batches.is_trained(path, leaf)
-        }
+        weights = leaves.weights_of(params)
+        arguments = loss.Arguments(params, batch, args, kwargs)
+        micro_batches.split(_WHO, batch, count)  # Even one micro-batch must have rows.
+        shares = micro_batches.shares(_WHO, weight, batch, count)
 
-        part = micro_batches.split(_WHO, batch, count)
+        def summed(layouts: loss.Layouts) -> tuple[Tree, Tree, dict[int, jax.Array]]:
+            seed = shares.scalar_like(shares.seeds)
+            traced = loss.differentiated(own, arguments, weights, weights, seed, layouts)
+            return _summed(traced, shares)
 
-        def loss_of(trained: dict[int, jax.Array], index: jax.Array) -> tuple[jax.Array, Tree]:
-            whole = treedef.unflatten(
-                trained.get(i, leaf) for i, (_, leaf) in enumerate(with_paths)
-            )
-            arguments = loss_call.Arguments(whole, part(index), args, kwargs)
-            return loss_call.call(_WHO, loss_fn, has_aux, arguments, index if count > 1 else None)
-
-        plan = partial_grads.plan(loss_of, trained, batch)
-        shares = micro_batches.shares(_WHO, weight, part, count)
-
-        def add(sums: Leaves, i: jax.Array) -> tuple[Leaves, Tree]:
-            loss, aux, grads = plan.run(i)
-            share = None if weight is None else shares[i]
-            pairs = zip(sums, grads, strict=True)
-            return [micro_batches.added(*pair, share) for pair in pairs], (loss, aux)
-
-        zeros = [*map(devices.wide_zeros, plan.like)]
-        sums, (losses, aux) = lax.scan(add, zeros, jnp.arange(count))
-        if weight is None:
-            sums = [total / count for total in sums]
-        loss = micro_batches.weighted(shares, losses).sum()
-        grads = dict(zip(trained, map(plan.finish, sums), strict=True))
-        tree = treedef.unflatten(
-            grads[i] if i in grads else micro_batches.no_gradient(*pair)
-            for i, pair in enumerate(with_paths)
-        )
-        return ((loss, aux) if has_aux else loss), tree
+        losses, aux, sums = partial_grads.with_sums_on_each_device(summed, weights, batch)
+        given, treedef = flatten(params)
+        grads: list[Any] = [None] * len(given)
+        for i in leaves.arrays_in(params):
+            if i in sums:
+                grads[i] = sums[i] / count if weight is None else sums[i]
+            else:
+                grads[i] = np.zeros(shape_of(given[i]), jax.dtypes.float0)
+        value = micro_batches.mean_loss(losses, shares)
+        return ((value, aux) if has_aux else value), treedef.unflatten(grads)
 
     return value_and_grad
+
+
+class _JitInliner(Inliner):
+    """Custom rules stay, since the result may be differentiated again."""
+
+    def opens(self, call: Op) -> bool:
+        return rule_of(call).control == "call"
+
+
+def _summed(
+    traced: loss.Traced, shares: micro_batches.Shares
+) -> tuple[Tree, Tree, dict[int, jax.Array]]:
+    """Each micro-batch's loss and `aux`, and the weighted sums of their gradients."""
+    gradient, inliner = traced.gradient, _JitInliner()
+    inputs = gradient.program.inputs
+    outputs = inliner.inline(gradient.program, inputs)
+    gradient = gradient.with_program(Program(inputs, inliner.ops, outputs))
+    gradient = fresh_noise.refreshed(_WHO, gradient, traced.fresh_sources)
+    gradient = gradient.with_program(with_wide_sums(gradient.program, gradient.seed))
+    whole = {weight: terms[0] for weight, terms in gradient.terms.items()}
+    gradient = gradient.in_terms(keeps_rounding=False)
+
+    def add(sums: dict[Var, jax.Array], own: Sequence[jax.Array]) -> Tree:
+        number, share, seed = own
+        values = {**traced.values, gradient.number: number, gradient.seed: seed}
+        outputs = evaluate(gradient.program, *read(inputs, values))
+        results, terms = outputs[: len(gradient.results)], outputs[len(gradient.results) :]
+        weighing = () if shares.has_weight is None else (share, seed)
+        for weight, term in zip(gradient.owners, terms, strict=True):
+            total = sums[weight]
+            sums = sums | {weight: total + weighed(jnp.asarray(term), weighing).astype(total.dtype)}
+        return sums, results
+
+    zeros = {}
+    for weight, var in whole.items():
+        zeros[weight] = zeros_of(var.with_dtype(widened(var.dtype)).aval)
+    each = [jnp.atleast_1d(x) for x in (shares.numbers, shares.fractions, shares.seeds)]
+    sums, (losses, *aux) = lax.scan(add, zeros, each)
+    return losses, traced.aux.unflatten(aux), {i: sums[x] for i, x in traced.weights.items()}

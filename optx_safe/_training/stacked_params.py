@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from optx_safe._base.boxes import children
-from optx_safe._base.dtypes import as_array, is_array, shape_of
+from optx_safe._base.dtypes import as_array, shape_of
 from optx_safe._base.errors import ShapeError, StructureError, message
 from optx_safe._base.trees import Tree, is_none, path_name
 from optx_safe._contract import checks
 from optx_safe._numerics import devices
-from optx_safe._training import micro_batches
+from optx_safe._training import leaves
 
 # Some of the leaves of a tree, by their index in it.
 Arrays = dict[int, Any]
@@ -43,9 +43,8 @@ class StackedParams:
             )
         self._depth = len(places.pop())
         self.stack: Arrays = {}
-        for i in map(int, self._inside):
-            if is_array(self.leaves[i]) and not micro_batches.is_setting(*with_paths[i]):
-                self.stack[i] = as_array(self.leaves[i])
+        for i in sorted(set(leaves.arrays_in(params)).intersection(self._inside)):
+            self.stack[int(i)] = as_array(self.leaves[i])
         self._check_lengths(who)
 
     def rest(self) -> Tree:

@@ -7,20 +7,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dtypes import as_array, is_array, strong
-from optx_safe._base.sizes import bytes_of
-from optx_safe._base.trees import Tree, is_none, path_name, split_arrays
+from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
+from optx_safe._base.errors import DtypeError, message
+from optx_safe._base.sizes import size_text
+from optx_safe._base.trees import Tree, is_none, path_name
+from optx_safe._engine.gradient import Gradient
+from optx_safe._engine.micro_batches import Batching
+from optx_safe._engine.planner import Planner
+from optx_safe._engine.schedule import Step
+from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._inner.inner import Inner
-from optx_safe._ir.program import trace
-from optx_safe._numerics import devices
+from optx_safe._ir import cost, evaluation, rewriting
+from optx_safe._ir.fingerprint import Fingerprints
+from optx_safe._ir.program import Program, Var
 from optx_safe._numerics.replicas import Replicas
-from optx_safe._training import loss_call, micro_batches
-from optx_safe._training.engine import plan, roles
-from optx_safe._training.engine.layout import Layout
-from optx_safe._training.engine.passes import Passes
-from optx_safe._training.engine.pieces import Pieces, Stack
-from optx_safe._training.engine.schedule import Schedule
-from optx_safe._training.engine.updates import Updates
+from optx_safe._readers.scale_loss import scale_loss
+from optx_safe._stages import walk
+from optx_safe._training import fresh_noise, leaves, loss, micro_batches, plan
+from optx_safe._training.optimizer import Optimizer
+from optx_safe._training.replicas import ReplicaLayouts
+from optx_safe._training.whole_update import Inputs, Policy, WholeUpdate
+
+Evaluate = Callable[..., list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,105 +39,130 @@ class Settings:
     weight: micro_batches.Weight | None
     max_norm: Any
     has_aux: bool
-    replicas: Replicas | None
+    replicas: Replicas | None = None
+    memory: int | None = None
+    skip_nonfinite: bool = True
 
 
 class TracedStep:
-    """Building it traces the optimizer and the loss, and cuts the loss into pieces."""
+    """Building it traces the optimizer and the loss, and chooses a schedule."""
 
     def __init__(
-        self, settings: Settings, params: Tree, state: Tree, batch: Tree, *args: Any
+        self, settings: Settings, arguments: loss.Arguments, state: Tree, fingerprints: Fingerprints
     ) -> None:
-        self._settings, self._params, self._state = settings, params, state
-        self._axes = settings.replicas.bound_axes() if settings.replicas else ()
-        self._leaves, self._treedef = jax.tree.flatten_with_path(params, is_leaf=is_none)
-        weights = {
-            i: _strong(leaf)
-            for i, (path, leaf) in enumerate(self._leaves)
-            if micro_batches.is_trained(path, leaf)
-        }
-        self._updates = Updates(
-            settings.inner, self._treedef, weights, jax.tree.map(_strong, state)
-        )
-        self._batch, self._rebuild_batch = split_arrays(batch)
+        self._settings, self._state = settings, state
+        self._who, count = settings.inner.who, settings.count
+        self._leaves, self._treedef = jax.tree.flatten_with_path(arguments.params, is_leaf=is_none)
+        weights = leaves.weights_of(arguments.params)
+        state = jax.tree.map(_strong, state)
+        self._optimizer = optimizer = Optimizer(settings.inner, self._treedef, weights, state)
 
-        def loss_of(weights: dict[int, Any], batch: list[Any], index: jax.Array) -> Tree:
-            arguments = loss_call.Arguments(self._with(weights), self._part(batch, index), args, {})
-            index_if_several = index if settings.count > 1 else None
-            return loss_call.call(
-                settings.inner.who, settings.loss_fn, settings.has_aux, arguments, index_if_several
+        layouts = ReplicaLayouts(settings.replicas.bound_axes() if settings.replicas else ())
+        shares = micro_batches.shares(
+            self._who,
+            settings.weight,
+            arguments.batch,
+            count,
+            layouts.axes,
+            self._loss_scale(state),
+        )
+        own = loss.Loss(self._who, settings.loss_fn, settings.has_aux, count)
+        seed = shares.scalar_like(shares.seeds)
+        self._traced = loss.differentiated(
+            own, arguments, weights, optimizer.differentiated, seed, layouts
+        )
+        self._gradient = gradient = self._prepared(self._traced)
+
+        self._values: dict[Var, Any] = dict(self._traced.values)
+        value = gradient.results[0]
+        inputs = Inputs(
+            weights=self._traced.weights,
+            state=[*map(self._input, optimizer.state_values)],
+            losses=value.stacked(count) if count > 1 else value.fresh(),
+            shares=jax.tree.map(self._input, shares),
+        )
+        terms = layouts.losses * (count if settings.weight is None else 1)
+        policy = Policy(settings.max_norm, settings.skip_nonfinite, layouts.axes, terms)
+        update = WholeUpdate(optimizer, gradient, inputs, policy, fingerprints).update
+
+        batched = {gradient.number: inputs.shares.numbers, gradient.seed: inputs.shares.seeds}
+        weighing = []
+        if settings.weight is not None:
+            weighing = [shares.scalar_like(shares.fractions), gradient.seed]
+            batched[weighing[0]] = inputs.shares.fractions
+        donated = frozenset([*inputs.weights.values(), *inputs.state])
+        self._step = Step(
+            update, inputs.losses, Batching(count, weighing), batched, donated, fingerprints
+        )
+        given = {*self._values, *gradient.program.constants, *optimizer.program.constants}
+        self._given_bytes = sum(map(cost.device_bytes, given))
+        self._chosen = Planner(gradient, self._step, self._given_bytes, settings.memory).fastest()
+        if settings.memory is not None and self._chosen.peak > settings.memory:
+            raise ValueError(
+                f"{self._who}: `memory` is {size_text(settings.memory)}, and the leanest step needs "
+                f"{size_text(self._chosen.peak)}, of which its arguments take "
+                f"{size_text(self._given_bytes)}.\nPass memory={self._chosen.peak:_} or more. "
+                "To need less, raise `count`, or use 8-bit state."
             )
 
-        local = jax.eval_shape(lambda weights: jax.tree.map(self._local, weights), weights)
-        program, (_, aux) = trace(loss_of, local, self._batch, jax.ShapeDtypeStruct((), jnp.int32))
-        self._aux_def = jax.tree.structure(aux)
+    @property
+    def schedule(self) -> Program:
+        return self._chosen.schedule.program
 
-        # The loss takes the optimizer's variables for the weights, so that both mean the same.
-        variables = [*self._updates.weights.values()]
-        *batch_variables, self._index = program.inputs[len(variables) :]
-        program = roles.opened(program, [*variables, *batch_variables, self._index], variables)
-        loss = roles.Loss(
-            program, variables, self._updates.differentiated, batch_variables, self._index
+    def run(self, evaluate: Evaluate = evaluation.evaluate) -> tuple[Tree, Tree, dict[str, Any]]:
+        results = iter(
+            evaluate(self.schedule, *evaluation.read(self.schedule.inputs, self._values))
         )
-        self._layout = Layout(Pieces.of(loss, settings.count), self._updates)
-        self._values = self._updates.values | dict(zip(batch_variables, self._batch, strict=True))
-        self._values |= {var: var.value for var in program.constants}
-
-    def run(self) -> tuple[Tree, Tree, dict[str, Any]]:
-        settings, updates, loss = self._settings, self._updates, self._layout.loss
-        carries = [
-            var for piece in loss.pieces if isinstance(piece, Stack) for var in piece.carries
-        ]
-        passes = Passes(
-            count=settings.count,
-            is_weighted=settings.weight is not None,
-            axes=self._axes,
-            weights=set(updates.weights.values()),
-            activations=loss.roles.activations.union(carries),
-            screened=updates.screened if settings.max_norm is None else (),
-        )
-        values = self._values | {self._index: jnp.arange(settings.count, dtype=jnp.int32)}
-        shares = jax.jit(self._shares)(self._batch)
-        changed, aux, info = Schedule(self._layout, passes, values, shares).run(settings.max_norm)
-
-        new = updates.values | changed
-        leaves, state_def = jax.tree.flatten(self._state)
-        for j, var in updates.state.items():
-            leaves[j] = new[var]
-        if settings.has_aux:
-            info["aux"] = self._aux_def.unflatten(aux)
-        params = self._with({i: new[var] for i, var in updates.weights.items()})
-        return params, state_def.unflatten(leaves), info
+        params = [leaf for _, leaf in self._leaves]
+        for i in self._traced.weights:
+            params[i] = next(results)
+        state, state_def = jax.tree.flatten(self._state)
+        for j in self._optimizer.shown:
+            state[j] = next(results)
+        info = {name: next(results) for name in ("loss", "norm", "skipped")}
+        if self._settings.has_aux:
+            aux = results if self._settings.count > 1 else _with_a_leading_axis(list(results))
+            info["aux"] = self._traced.aux.unflatten(aux)
+        return self._treedef.unflatten(params), state_def.unflatten(state), info
 
     def plan(self) -> plan.Plan:
-        names = {var: path_name(self._leaves[i][0]) for i, var in self._updates.weights.items()}
-        held, clips = bytes_of((self._params, self._state)), self._settings.max_norm is not None
-        return plan.plan(self._layout, names, held, self._settings.count, clips)
-
-    def _with(self, weights: dict[int, Any]) -> Tree:
-        return self._treedef.unflatten(weights.get(i, x) for i, (_, x) in enumerate(self._leaves))
-
-    def _local(self, weight: jax.Array) -> jax.Array:
-        return devices.varying(weight, self._axes)
-
-    def _part(self, arrays: list[Any], index: jax.Array) -> Tree:
-        batch, count = self._rebuild_batch(arrays), self._settings.count
-        return (
-            batch
-            if count == 1
-            else micro_batches.split(self._settings.inner.who, batch, count)(index)
+        names = {var: path_name(self._leaves[i][0]) for i, var in self._traced.weights.items()}
+        differentiated = {self._traced.weights[i] for i in self._optimizer.differentiated}
+        plain_flops = self._settings.count * cost.work(self._gradient.program).flops
+        return plan.plan_of(
+            self._chosen, self._step, names, differentiated, self._given_bytes, plain_flops
         )
 
-    def _shares(self, arrays: list[Any]) -> jax.Array:
-        settings = self._settings
-        return micro_batches.shares(
-            settings.inner.who,
-            settings.weight,
-            lambda i: self._part(arrays, i),
-            settings.count,
-            self._axes,
-        )
+    def _input(self, array: Any) -> Var:
+        var = Var(jax.typeof(array))
+        self._values[var] = array
+        return var
+
+    def _prepared(self, traced: loss.Traced) -> Gradient:
+        program = rewriting.without_replays(rewriting.flattened(traced.gradient.program))
+        gradient = traced.gradient.with_program(rewriting.with_local_refs_hidden(program))
+        gradient = fresh_noise.refreshed(self._who, gradient, traced.fresh_sources)
+        gradient = gradient.with_program(with_wide_sums(gradient.program, gradient.seed))
+        has_one_term = self._settings.count == 1 and self._settings.weight is None
+        return gradient.in_terms(keeps_rounding=has_one_term).with_marked_ends()
+
+    def _loss_scale(self, state: Tree) -> jax.Array | None:
+        if walk.loss_scales(state):
+            return scale_loss(jnp.ones((), FLOAT32), state)
+        trained = [self._leaves[i] for i in self._optimizer.differentiated]
+        if rows := [
+            (path_name(path), "is float16") for path, x in trained if dtype_of(x) == "float16"
+        ]:
+            headline = f"{self._who}: without loss scaling, small gradients would underflow to 0"
+            remedy = "Wrap the optimizer: mixed_precision(loss_scaling(tx)). Or use bfloat16."
+            raise DtypeError(message(headline, rows, remedy, limit=3))
+        return None
 
 
 def _strong(leaf: Any) -> Any:
     return strong(as_array(leaf)) if is_array(leaf) else leaf
+
+
+@jax.jit
+def _with_a_leading_axis(arrays: list[jax.Array]) -> list[jax.Array]:
+    return [array[None] for array in arrays]

@@ -10,15 +10,19 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import public_path
 from optx_safe._base.trees import Tree
 from optx_safe._inner.inner import Inner
+from optx_safe._ir.evaluation import evaluate_apart
+from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._training import direct_call, micro_batches
-from optx_safe._training.engine.plan import Plan
+from optx_safe._training.loss import Arguments
+from optx_safe._training.plan import Plan
 from optx_safe._training.traced_step import Settings, TracedStep
 
 _WHO = "train_step"
 _ABOVE_ZERO = hyper.Range("above 0", lambda x: x > 0)
 
 
+@public_path
 class TrainStep:
     """What `train_step` and `layerwise_step` return."""
 
@@ -29,34 +33,49 @@ class TrainStep:
         )
         if settings.max_norm is not None:
             hyper.check_number(who, "max_norm", settings.max_norm, _ABOVE_ZERO)
+        if settings.memory is not None:
+            hyper.check_number(who, "memory", settings.memory, _ABOVE_ZERO)
         hyper.check_flag(who, "donate", donate)
-        self._settings = settings
-        self._direct = direct_call.DirectCall(self._pure, donate)
+        hyper.check_flag(who, "skip_nonfinite", settings.skip_nonfinite)
+        self._settings, self._donate = settings, donate
+        self._direct = direct_call.DirectCall(who, self._apart, self._only_the_loss, donate)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it has compiled is left behind."""
+        return TrainStep, (self._settings, self._donate)
 
     def __call__(
-        self, params: Any, state: Any, batch: Any, *args: Any
+        self, params: Any, state: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[Any, Any, dict[str, Any]]:
         """Takes one step, and returns `(params, state, info)`."""
-        arguments = params, state, batch, *args
+        arguments = params, state, batch, args, kwargs
         if direct_call.is_under_a_transformation(arguments):
-            return self._pure(*arguments)
+            return self._traced(*arguments, is_direct=False).run()
         return self._direct(*arguments)
 
-    def plan(self, params: Any, state: Any, batch: Any, *args: Any) -> Plan:
-        """How this call would be cut, and its expected peak. It takes shapes, and runs nothing.
-
-        The result prints as a table, and shows as a picture in a notebook.
-        """
-        return direct_call.abstractly(
-            lambda *arguments: TracedStep(self._settings, *arguments).plan(),
-            params,
-            state,
-            batch,
-            *args,
+    def plan(self, params: Any, state: Any, batch: Any, *args: Any, **kwargs: Any) -> Plan:
+        """How this call would be run, its peak and its work. It takes shapes, and runs nothing."""
+        return self._direct.abstractly(
+            lambda *arguments: self._traced(*arguments, is_direct=True).plan(),
+            (params, state, batch, args, kwargs),
         )
 
-    def _pure(self, *arguments: Tree) -> tuple[Tree, Tree, dict[str, Any]]:
-        return TracedStep(self._settings, *arguments).run()
+    def _only_the_loss(self, params: Tree, _: Tree, batch: Tree, args: Tree, kwargs: Tree) -> None:
+        who, count = self.__name__, self._settings.count
+        first = batch if count == 1 else micro_batches.split(who, batch, count)(0)
+        self._settings.loss_fn(params, first, *args, **kwargs)
+
+    def _apart(self, *arguments: Tree) -> tuple[Tree, Tree, dict[str, Any]]:
+        return self._traced(*arguments, is_direct=True).run(evaluate_apart)
+
+    def _traced(
+        self, params: Tree, state: Tree, batch: Tree, args: Tree, kwargs: Tree, is_direct: bool
+    ) -> TracedStep:
+        # Under `jit` each layer is compiled anyway, so it may as well keep its name in a profile.
+        fingerprints = Fingerprints(tells_scopes_apart=not is_direct)
+        return TracedStep(
+            self._settings, Arguments(params, batch, args, kwargs), state, fingerprints
+        )
 
 
 @public_path
@@ -70,38 +89,50 @@ def train_step(
     has_aux: bool = False,
     axis_name: Hashable | None = None,
     donate: bool = False,
+    memory: int | None = None,
+    skip_nonfinite: bool = True,
 ) -> TrainStep:
     """A training step that never holds the whole gradient, for any loss over any pytree.
 
-    It cuts the loss into pieces, and steps each weight as soon as its gradient is known. The result
-    is that of the ordinary step with the same `tx`, `count` and clipping.
+    JAX differentiates the whole loss. The step runs that program piece by piece, computes its large
+    values in tiles, and steps each weight as soon as its gradient is known. The result is that of
+    the ordinary step with the same `tx`, `count` and clipping.
 
-    Call it as `step(params, state, batch, *args)`, where `state` is `tx.init(params)`. It returns
-    `(params, state, info)`. `info` holds `"loss"`, `"norm"` (of the whole gradient, before
-    clipping), `"skipped"` and, with `has_aux`, `"aux"`. Under your own `jit` it is a pure function.
-    Called directly, it compiles each distinct piece once.
-    `step.plan(params, state, batch, *args)` shows the pieces and the expected peak.
+    Call it as `step(params, state, batch, *args, **kwargs)`, where `state` is `tx.init(params)`.
+    It returns `(params, state, info)`. `info` holds `"loss"`, `"norm"` (of the whole gradient,
+    before clipping), `"skipped"` and, with `has_aux`, `"aux"`. Under your own `jit` it is a pure
+    function. Called directly, it compiles each distinct piece once.
+    `step.plan` takes the same arguments, and shows the pieces, the peak and the work.
 
-    Nothing that is not finite is ever written: the step ends there, and `info["skipped"]` is true.
-    Weights that it has stepped by then stay so. With `max_norm`, it has seen every gradient first.
+    If `info["skipped"]` is true, no weight and no state has changed, but for the counts of a
+    wrapper that skips.
 
     Args:
-        tx: An Optax transformation that works leaf by leaf. The gradients of a frozen group are not
-            computed, and enter no norm.
-        loss_fn: `loss_fn(params, micro_batch, *args)` returns the mean loss of its examples.
+        tx: An Optax transformation whose leaves meet only through small values, as in a global clip
+            or a skip. Its `update` gets the loss as `value=`. With `loss_scaling` in it, the loss
+            is scaled for you. The gradients of a frozen group are not computed, and enter no norm.
+        loss_fn: `loss_fn(params, micro_batch, *args, **kwargs)` returns its examples' mean loss.
         count: The number of micro-batches, as for `microbatched_grad`.
-        weight: The weight of a micro-batch, as for `microbatched_grad`.
-        max_norm: Clips the global norm to this, exactly. That takes a second backward pass.
+        weight: The weight of a micro-batch, as for `microbatched_grad`. A batch that weighs
+            nothing is skipped.
+        max_norm: Clips the global norm to this, exactly.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. Each leaf of `aux` comes back with a
             leading axis of size `count`.
         axis_name: The mapped axis of data-parallel replicas, or a tuple of them. The loss and the
             gradients are averaged over the replicas, which clip and skip together.
         donate: Whether a direct call may use up `params` and `state`, which it must to save memory.
             Under your own `jit`, pass `donate_argnums=(0, 1)` to that instead.
+        memory: The bytes that the step may use on each device, its arguments included. It then
+            takes the fastest plan that fits. By default it takes the leanest plan, or a faster one
+            that needs at most 5% more.
+        skip_nonfinite: Whether a step that is not finite is skipped. To tell takes a backward pass
+            before the first write, which is shared with clipping. Without it, a NaN does what it
+            does in Optax.
 
     Raises:
-        ValueError: From the step, if `tx` joins leaves or steps, as a global clip, a skip or a
-            window does. Otherwise it refuses what `microbatched_grad` refuses.
+        ValueError: From the step, if `tx` has a window or joins whole leaves, or if no plan fits
+            in `memory`. Otherwise it refuses what `microbatched_grad` refuses.
+        DtypeError: From the step, for float16 weights without `loss_scaling`.
 
     Examples:
         >>> tx, params = optax.sgd(0.25), [1.0, 1.0]
@@ -111,6 +142,7 @@ def train_step(
         0.5 0.5 2.0
     """
     replicas = None if axis_name is None else Replicas(_WHO, axis_name)
-    return TrainStep(
-        Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas), donate
+    settings = Settings(
+        Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas, memory, skip_nonfinite
     )
+    return TrainStep(settings, donate)

@@ -137,7 +137,7 @@ def _check_joins(inner: Inner, small: Step, state: Tree, touched: Leaves) -> Non
     def tables_among(indices: set[int]) -> list[tuple[str, str]]:
         return [(paths[i], "has Rows as its gradient") for i in sorted(indices) if touched[i]]
 
-    if tables := tables_among(joins.between_leaves(traced).steps):
+    if tables := tables_among(joins.of_leaves(traced).windowed):
         headline = f"{inner.label}: it gathers gradients over steps, but each touches other rows"
         raise ValueError(message(headline, tables, WINDOW_INSIDE.remedy))
     if tables := tables_among(joins.between_rows(traced)):

@@ -9,7 +9,6 @@ import pytest
 import optx_safe as ox
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
 X, KEY = jnp.arange(8.0).reshape(8, 1), jax.random.key(1)
 
 
@@ -46,6 +45,8 @@ def draws(noise, count, *args, **kwargs):
         (in_a_scan, KEY),
         (lambda key: jax.lax.cond(True, normal, normal, key), KEY),
         (lambda key: jax.random.gamma(key, 2.0), KEY),
+        (lambda key: jax.random.poisson(key, 1e4).astype("float32"), KEY),
+        (lambda key: jax.random.binomial(key, 1e6, 0.5), jax.random.PRNGKey(1)),
         (lambda step: normal(jax.random.fold_in(KEY, step)), jnp.int32(3)),
         (dropped, {"dropout": KEY}),
     ],
@@ -53,6 +54,25 @@ def draws(noise, count, *args, **kwargs):
 def test_each_micro_batch_draws_its_own(noise, key):
     assert len(np.unique(draws(noise, 4, key))) == 4
     assert_close(draws(noise, 1, key)[0], noise(key))
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(1)], ids=["typed", "raw"])
+def test_one_key_gives_the_same_inside_and_outside_a_checkpoint(key):
+    def difference(key):
+        def draw(key):
+            return normal(jax.random.split(key)[1])
+
+        return jax.checkpoint(draw)(key) - draw(key)
+
+    assert not draws(difference, 2, key).any()
+
+
+def test_a_key_that_a_loop_makes_from_an_integer_is_refused():
+    def in_a_loop(seed):
+        return jax.lax.map(lambda i: normal(jax.random.key(seed + i)), jnp.arange(2)).sum()
+
+    with pytest.raises(ValueError, match=r"(?s)^microbatched_grad: .*Make the key first"):
+        draws(in_a_loop, 2, jnp.int32(0))
 
 
 def test_so_with_a_keyword_or_a_key_that_the_step_was_given():

@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
 from tests.helpers import assert_close, assert_same_bits, collectives, make_step, needs_jax
-from tests.step import layered_model as model
+from tests.training import layered_model as model
 from tests.training.layered_model import BATCH
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
+pytestmark = pytest.mark.usefixtures("piece_by_piece")
 PARAMS = model.init()
 MOMENTUM = optax.sgd(optax.linear_schedule(0.3, 0.1, 3), 0.9)
 ADAMW = optax.adamw(
@@ -237,15 +237,11 @@ def poisoned(weights, carry, batch):
 
 @pytest.mark.costly
 @pytest.mark.parametrize("max_norm", [None, 1.0])
-def test_a_layer_whose_gradient_is_not_finite_ends_the_step(max_norm):
+def test_a_layer_whose_gradient_is_not_finite_skips_the_whole_step(max_norm):
     tx, half = stack(), model.init("bfloat16")
     params, state, info = run(build(tx, poisoned, max_norm=max_norm), half, tx.init(half), 1)
     assert info["skipped"] and not np.isfinite(info["norm"])
-    moved = (params["layers"]["w"] != half["layers"]["w"]).any((1, 2))
-    assert moved.tolist() == [False, False, max_norm is None]
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(ox.plain_state(state)))
-    if max_norm:
-        assert_same_bits((params, state), (half, tx.init(half)))
+    assert_same_bits((params, state), (half, tx.init(half)))
 
 
 def returning(**changes):
@@ -327,4 +323,5 @@ def test_temporaries_do_not_grow_with_the_layers(dtype, settings):
     saved_input = 4 * (model.WIDTH * 4 + 16)
     # Before JAX 0.11, the CPU needs one copy of a bfloat16 stack.
     copy = 2 * 65 * 64 if dtype == "bfloat16" and jax.__version_info__ < (0, 11) else 0
-    assert temporaries(48) - temporaries(16) <= 32 * (saved_input + copy)
+    # With fewer layers the biases would count as small, and their gradient would be held.
+    assert temporaries(112) - temporaries(80) <= 32 * (saved_input + copy)

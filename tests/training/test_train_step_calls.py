@@ -1,6 +1,9 @@
-"""The two ways to call `train_step`, on one device and on several, and its plan."""
+"""The two ways to call `train_step`, on one device and on several."""
 
+import copy
+import dataclasses
 import logging
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +15,23 @@ from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
 from tests.helpers import assert_close, needs_jax, random_like
-from tests.training.steps import directly, ordinary, run
-from tests.training.test_train_step_losses import (
+from tests.training.steps import (
     LIST,
     STACK,
     TX,
+    WIDTH,
     X,
     blocks,
+    directly,
     error,
     l2,
     layer,
+    ordinary,
+    run,
     scanned,
 )
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
+pytestmark = pytest.mark.usefixtures("piece_by_piece")
 EIGHT_BITS = ox.mixed_precision(ox.quantize_state(optax.adamw(0.01)), residual_dtype="int8")
 
 
@@ -66,7 +72,7 @@ def test_like_pieces_with_other_rules_or_constants_do_not_share_a_program():
 
     def uneven(params, x):
         for i, w in enumerate(params):
-            x = scaling_the_gradient(i + 1.0)(layer(x, w)) * np.full(32, 1 / (i + 1), "float32")
+            x = scaling_the_gradient(i + 1.0)(layer(x, w)) * np.full(WIDTH, 1 / (i + 1), "float32")
         return error(x)
 
     found, expected = (run(f(TX, uneven), TX, LIST * 2, X) for f in (ox.train_step, ordinary))
@@ -103,6 +109,102 @@ def test_numbers_are_traced_unless_the_loss_needs_their_values():
         assert_close(step(LIST, state, X, depth)[2]["loss"], loss(LIST[:depth], X))
 
 
+def test_a_number_is_traced_beside_one_whose_value_is_needed():
+    traces = []
+
+    def drawing(params, x, depth, seed):
+        traces.append(seed)
+        noise = jax.random.normal(jax.random.key(seed))
+        return loss(params[:depth], x) + noise, noise
+
+    step, state = ox.train_step(TX, drawing, count=2, has_aux=True), TX.init(LIST)
+    first = step(LIST, state, X, 2, 0)[2]["aux"]
+    before = len(traces)
+    second = step(LIST, state, X, 2, 1)[2]["aux"]
+    assert len(traces) == before and len(np.unique([first, second])) == 4
+
+
+def test_keywords_go_to_the_loss(variant):
+    step = ox.train_step(TX, lambda p, x, *, gain, train: gain * loss(p, x) if train else 0.0)
+    call = variant(lambda *arguments, gain: step(*arguments, gain=gain, train=True))
+    assert_close(call(LIST, TX.init(LIST), X, gain=3.0)[2]["loss"], 3 * loss(LIST, X))
+
+
+def test_a_dataclass_that_is_edited_between_calls_is_read_again():
+    config = dataclasses.make_dataclass("Config", ["gain"])(1.0)
+    step, state = ox.train_step(TX, lambda w, x, config: config.gain * w * x.sum()), TX.init(1.0)
+    first = step(1.0, state, X, config)[2]["loss"]
+    config.gain = 2.0
+    assert step(1.0, state, X, config)[2]["loss"] == 2 * first
+
+
+def test_a_python_number_in_an_nnx_param_is_trained(nnx):
+    def product(params, x):
+        return params["w"].get_value() * x.mean()
+
+    params, x, tx = {"w": nnx.Param(2.0)}, jnp.ones(2), optax.sgd(0.5)
+    assert run(ox.train_step(tx, product), tx, params, x, steps=1)[0]["w"].get_value() == 1.5
+    assert ox.microbatched_grad(product, 2)(params, x)[1]["w"].get_value() == 1
+
+
+def test_a_step_can_be_pickled_and_copied_after_use():
+    tx = ox.sgd(0.1)
+    step = ox.train_step(tx, loss, max_norm=1.0)
+    expected = run(step, tx, LIST, X, steps=1)
+    for other in (pickle.loads(pickle.dumps(step)), copy.deepcopy(step)):
+        assert_close(run(other, tx, LIST, X, steps=1), expected, rtol=0, atol=0)
+
+
+def test_a_direct_call_moves_nothing_implicitly():
+    step = ox.train_step(TX, lambda p, x: loss(p, x * np.ones(WIDTH, "float32")), count=2)
+    state = TX.init(LIST)
+    with jax.transfer_guard("disallow"):
+        found = step(LIST, state, X)
+    assert_close(found, run(ordinary(TX, loss), TX, LIST, X, steps=1), atol=1e-6)
+
+
+def test_a_direct_call_frees_each_value_after_its_last_use():
+    @jax.custom_vjp
+    def noting(x):
+        return x
+
+    def note(_, cotangent):
+        jax.debug.callback(lambda _: alive.append(matrices()), cotangent)
+        return (cotangent,)
+
+    def matrices():
+        return sum(array.shape == (80, 80) for array in jax.live_arrays())
+
+    noting.defvjp(lambda x: (x, None), note)
+    alive, tx = [], optax.sgd(0.1)
+    params = random_like([jnp.zeros((80, 80))] * 12, 0, 0.1)
+    step = ox.train_step(tx, lambda p, x: loss(p[1:], noting(layer(x, p[0]))), donate=True)
+    step(params, tx.init(params), jnp.ones((2, 80)))
+    jax.effects_barrier()
+    assert alive[0] <= 12 + 3  # When the last gradient is due, the other eleven are gone.
+
+
+def test_debug_nans_names_the_operation():
+    step = ox.train_step(TX, lambda p, x: error(jnp.log(blocks(p, x))))
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="log"):
+        step(LIST, TX.init(LIST), X)
+
+
+def test_an_inner_jit_keeps_its_sharding_and_its_scope():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    inner = jax.jit(layer, out_shardings=jax.NamedSharding(mesh, P(None, "data")))
+
+    def named(params, x):
+        for i, w in enumerate(params):
+            with jax.named_scope(f"block_{i}"):
+                x = inner(x, w)
+        return error(x)
+
+    step = jax.jit(ox.train_step(TX, named))
+    text = step.lower(LIST, TX.init(LIST), X).as_text(debug_info=True)
+    assert all(f"block_{i}" in text for i in range(3)) and '[{}, {"data"}]' in text
+
+
 def mixed(params, x):
     first, stack = params
     if jax.sharding.get_abstract_mesh().explicit_axes:
@@ -134,7 +236,7 @@ def mapped(how, step):
         return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P("i")), out_specs=P()))
     each = getattr(jax, how)(step, axis_name="i", in_axes=(None, None, 0))
     return lambda *xs: jax.tree.map(
-        lambda x: np.asarray(x)[1], each(*xs[:2], xs[2].reshape(2, -1, 32))
+        lambda x: np.asarray(x)[1], each(*xs[:2], xs[2].reshape(2, -1, WIDTH))
     )
 
 
@@ -149,6 +251,34 @@ def test_replicas_average_clip_and_skip_together(how):
     assert_close(found, params, rtol=0, atol=0)
 
 
+def on_four(step, weights=P(), **options):
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
+    specs = {"in_specs": (weights, weights, P("d")), "out_specs": (weights, weights, P())}
+    return jax.jit(jax.shard_map(step, mesh=mesh, **specs, **options))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_loss_that_is_already_a_mean_over_the_replicas(check_vma):
+    def ratio(params, x, total=lambda value: value):
+        return total(jnp.sum(blocks(params, x) ** 2, where=x > 0)) / total(jnp.sum(x > 0))
+
+    def summed(params, x):
+        return ratio(params, x, lambda value: jax.lax.psum(value, "d"))
+
+    step = on_four(ox.train_step(TX, summed, axis_name="d"), check_vma=check_vma)
+    assert_close(run(step, TX, LIST, X), run(ordinary(TX, ratio), TX, LIST, X), atol=1e-6)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_each_shard_of_a_gathered_weight_takes_its_own_step(check_vma):
+    def gathering(params, x):
+        return loss([jax.lax.all_gather(w, "d", tiled=True) for w in params], x)
+
+    step = ox.train_step(TX, gathering, axis_name="d", max_norm=0.5)
+    found = run(on_four(step, P("d"), check_vma=check_vma), TX, LIST, X)
+    assert_close(found, run(ordinary(TX, loss, max_norm=0.5), TX, LIST, X), atol=1e-6)
+
+
 def test_replicas_weigh_their_examples():
     def masked(w, x):
         return jnp.mean(jnp.mean(layer(x, w) ** 2, 1), where=x[:, 0] < 5)
@@ -159,44 +289,16 @@ def test_replicas_weigh_their_examples():
     assert_close(found, run(ordinary(TX, masked), TX, LIST[0], x), atol=1e-6)
 
 
-def temporaries(model, params, **settings):
-    step = jax.jit(
-        ox.train_step(TX, lambda p, x: error(model(p, x)), **settings), donate_argnums=(0, 1)
-    )
-    x = jax.ShapeDtypeStruct((2, 256), "float32")
-    compiled = step.lower(params, jax.eval_shape(TX.init, params), x).compile()
-    return compiled.memory_analysis().temp_size_in_bytes / (4 * 256 * 256)
-
-
-@needs_jax("0.10.2")
-@pytest.mark.parametrize("settings", [{}, {"count": 2, "max_norm": 1.0}])
-def test_temporaries_are_those_of_a_few_layers(settings):
-    matrix, stack = (jax.ShapeDtypeStruct((*n, 256, 256), "float32") for n in ((), (12,)))
-    assert (
-        temporaries(lambda p, x: blocks(p, x) * blocks(p, -x) + l2(p), [matrix] * 12, **settings)
-        < 6
-    )
-    assert temporaries(lambda p, x: scanned(p, x) + l2(p), stack, **settings) < 6
-
-
-def test_the_plan_takes_shapes_and_shows_names_as_text():
-    def tied(params, x):
-        return error(blocks(params["<b>"], x) @ params["<b>"][0])
-
-    params = {"<b>": [jax.ShapeDtypeStruct((4096, 4096), "float32")] * 8}
-    x = jax.ShapeDtypeStruct((2, 4096), "float32")
-    plan = ox.train_step(TX, tied).plan(params, jax.eval_shape(TX.init, params), x)
-    matrix = 4 * 4096**2
-    assert (plan.held_bytes, len(plan.pieces)) == (16 * matrix, 9)
-    assert 18 * matrix < plan.peak_bytes < 20 * matrix
-    assert "<b>/0: it is used from piece 1 to piece 9" in str(plan)
-    assert "<svg" in plan._repr_html_() and "<b>" not in plan._repr_html_()
-
-
 @pytest.mark.parametrize(
     ("settings", "text"),
-    [({"count": 0}, "`count`"), ({"max_norm": -1}, "`max_norm`"), ({"donate": (0, 1)}, "`donate`")],
+    [
+        ({"count": 0}, "`count`"),
+        ({"max_norm": -1}, "`max_norm`"),
+        ({"donate": (0, 1)}, "`donate`"),
+        ({"memory": "80GB"}, "`memory`"),
+        ({"skip_nonfinite": 3}, "`skip_nonfinite`"),
+    ],
 )
 def test_bad_settings(settings, text):
-    with pytest.raises(ValueError, match=f"^train_step: {text} must be"):
+    with pytest.raises((TypeError, ValueError), match=f"^train_step: {text} must be"):
         ox.train_step(TX, loss, **settings)

@@ -4,42 +4,31 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax import lax
 
 import optx_safe as ox
-from tests.helpers import assert_close, random_like
-from tests.training.steps import assert_ordinary, directly, ordinary, run
+from tests.helpers import assert_close
+from tests.training.steps import (
+    LIST,
+    STACK,
+    TX,
+    WIDTH,
+    X,
+    assert_ordinary,
+    blocks,
+    directly,
+    error,
+    l2,
+    layer,
+    ordinary,
+    plan_of,
+    run,
+    scanned,
+)
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
-TX = optax.sgd(0.1, 0.9)
-X = random_like(jnp.zeros((4, 32)), 0)
-LIST = random_like([jnp.zeros((32, 32))] * 3, 1, 0.2)
-STACK = jnp.stack(LIST)
-
-
-def layer(x, w):
-    return x + jnp.tanh(x @ w)
-
-
-def blocks(ws, x):
-    for w in ws:
-        x = layer(x, w)
-    return x
-
-
-def scanned(ws, x, **settings):
-    return lax.scan(lambda x, w: (layer(x, w), None), x, ws, **settings)[0]
-
-
-def error(x):
-    return jnp.mean(x**2)
-
-
-def l2(params):
-    return 0.01 * sum(jnp.sum(w**2) for w in jax.tree.leaves(params))
+pytestmark = pytest.mark.usefixtures("piece_by_piece")
 
 
 def u_net(ws, x):
@@ -58,7 +47,7 @@ def outputs_of_each_layer(p, x):
         (x, depth), (w, gain) = carry, row
         return (layer(x, w) * gain, depth + 1), (error(x) * depth, x.argmax())
 
-    gains = jnp.tanh(x[0] * p["gains"][:3])
+    gains = jnp.tanh(x[0] * p["gains"][:6])
     return lax.scan(body, (x, 1), (p["stack"], gains))[1][0].mean()
 
 
@@ -86,6 +75,30 @@ def through_a_ref(ws, x):
     return total[...] + error(layer(x, ws[2]))
 
 
+@jax.custom_vjp
+def clipping_its_gradient(w):
+    return w
+
+
+clipping_its_gradient.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+
+def clipped_and_tied(ws, x):
+    tied = clipping_its_gradient(ws[0])
+    return 10 * error(blocks([tied, *ws[1:], tied], x))
+
+
+def with_a_mask_in_its_rule(ws, x):
+    mask = x > 0
+    masking = jax.custom_vjp(lambda h: h)
+    masking.defvjp(lambda h: (h, None), lambda _, g: (g * mask,))
+    return error(blocks(ws[1:], masking(layer(x, ws[0]))))
+
+
+def recurrent(ws):
+    return lambda h, _: (jnp.tanh(blocks(ws[:2], h)),) * 2
+
+
 # Each with its parameters, and the leaves whose gradient has to be held.
 LOSSES = {
     "list": (lambda p, x: error(blocks(p, x)), LIST, []),
@@ -108,14 +121,23 @@ LOSSES = {
         [],
     ),
     "straight through": (lambda p, x: error(blocks(map(straight_through, p), x)), LIST, []),
-    "ref": (through_a_ref, LIST, []),
+    "ref": (through_a_ref, LIST, ["0", "1"]),
+    "clipped and tied": (clipped_and_tied, LIST, ["0"]),
+    "rule with a mask": (with_a_mask_in_its_rule, LIST, []),
+    "complex sign": (
+        lambda p, x: jnp.sign(jnp.fft.fft(blocks(p, x))).real[:, 1:9].mean(),
+        LIST,
+        [],
+    ),
+    "checkpointed scan": (lambda p, x: error(jax.checkpoint(scanned)(p, x)), STACK, []),
+    "rnn": (lambda p, x: error(lax.scan(recurrent(p), x, length=5)[1] @ p[2]), LIST, ["0", "1"]),
     "scan": (lambda p, x: error(scanned(p, x, reverse=True)), STACK, []),
     "axis 1": (lambda p, x: error(scanned(p.transpose(1, 0, 2), x)), STACK.swapaxes(0, 1), []),
     "scan and l2": (lambda p, x: l2(p) + error(scanned(p, x)), STACK, []),
     "two stacks": (encoder_decoder, {"encoder": STACK, "decoder": STACK[:2]}, []),
     "each layer": (outputs_of_each_layer, {"gains": LIST[0], "stack": STACK}, []),
     "scanned twice": (lambda p, x: error(scanned(p, scanned(p, x))), STACK, ["(root)"]),
-    "rounded stack": (lambda p, x: error(scanned(straight_through(p), x)), STACK, ["(root)"]),
+    "rounded stack": (lambda p, x: error(scanned(straight_through(p), x)), STACK, []),
     "half a stack": (lambda p, x: error(scanned(p[1:], x)), STACK, ["(root)"]),
     "shared by layers": (
         lambda p, x: error(
@@ -127,18 +149,23 @@ LOSSES = {
 }
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("name", LOSSES)
 def test_micro_batches_and_clipping(name):
     loss, params, _ = LOSSES[name]
     assert_ordinary(TX, loss, params, X, count=2, max_norm=0.5)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_direct_call_holds_only_the_gradients_that_it_must(name):
+def test_one_backward_pass_in_a_direct_call(name):
+    loss, params, _ = LOSSES[name]
+    assert_ordinary(TX, loss, params, X, call=directly, skip_nonfinite=False)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_the_gradients_that_must_wait_are_held(name):
     loss, params, late = LOSSES[name]
-    plan = assert_ordinary(TX, loss, params, X, call=directly)
+    plan = plan_of(TX, loss, params, X)
     assert [path for path, _ in plan.late] == late
     assert len(plan.pieces) > 1 or late
 
@@ -166,28 +193,10 @@ def test_a_frozen_group_is_not_differentiated():
     assert step.plan(LIST, tx.init(LIST), X).frozen == ("0",)
 
 
-def test_prints_and_side_effects_happen_once(variant):
-    printed, calls = [], jax.new_ref(0)
-
-    def printing(p, x):
-        x = layer(x, p[0])
-        jax.debug.callback(printed.append, x.sum())
-        return error(blocks(p[1:], x))
-
-    def counting(p, x):
-        calls[...] += 1
-        return error(blocks(p, x))
-
-    for loss in (printing, counting):
-        run(variant(ox.train_step(TX, loss, count=2, max_norm=1.0)), TX, LIST, X, steps=1)
-    jax.effects_barrier()
-    assert len(printed) == calls[...] == 2
-
-
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x, _=None):
-        h = nn.Dropout(0.3, deterministic=False)(nn.relu(nn.Dense(32)(nn.LayerNorm()(x))))
+        h = nn.Dropout(0.3, deterministic=False)(nn.relu(nn.Dense(WIDTH)(nn.LayerNorm()(x))))
         return x + h, None
 
 
@@ -196,7 +205,7 @@ class Linen(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        x = nn.BatchNorm(use_running_average=False)(nn.Dense(32, use_bias=False)(x))
+        x = nn.BatchNorm(use_running_average=False)(nn.Dense(WIDTH, use_bias=False)(x))
         axes, streams = {"params": self.axis}, {"params": True, "dropout": True}
         x, _ = nn.scan(nn.remat(Block), variable_axes=axes, split_rngs=streams, length=3)()(x)
         return nn.Dense(2)(Block()(x)[0])
@@ -240,7 +249,7 @@ def test_equinox_as_it_is(call):
     def loss(model, x):
         return error(jax.vmap(model)(x))
 
-    model = eqx.nn.MLP(32, 2, 16, 2, key=jax.random.key(0))
+    model = eqx.nn.MLP(WIDTH, 2, 16, 2, key=jax.random.key(0))
     state = TX.init(eqx.filter(model, eqx.is_array))
     found = call(ox.train_step(TX, loss, count=2))(model, state, X)[0]
     expected = eqx.apply_updates(model, optax.tree.scale(-0.1, eqx.filter_grad(loss)(model, X)))
@@ -250,7 +259,7 @@ def test_equinox_as_it_is(call):
 
 def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
     rngs = nnx.Rngs(0)
-    model = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
+    model = nnx.Sequential(nnx.Linear(WIDTH, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
     graph, params = nnx.split(model)
 
     def loss(params, x):
@@ -271,7 +280,11 @@ def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
 
 def test_an_nnx_module_with_dropout_and_batch_norm(nnx):
     rngs = nnx.Rngs(0)
-    layers = nnx.Linear(32, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    layers = (
+        nnx.Linear(WIDTH, 8, rngs=rngs),
+        nnx.BatchNorm(8, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
     model, key = nnx.Sequential(*layers), jax.random.key(1)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
@@ -290,50 +303,3 @@ def test_an_nnx_module_with_dropout_and_batch_norm(nnx):
 
     with pytest.raises(ValueError, match=r"^train_step: these changes to the model would be lost"):
         run(ox.train_step(ox.sgd(0.1), forgetful), ox.sgd(0.1), model, X, key)
-
-
-def random_program(rng):
-    """A loss of some random operations, each on any earlier values and any weights."""
-    operations = [
-        lambda a, b, w, s: jnp.tanh(a @ w),
-        lambda a, b, w, s: a * jnp.sin(b) + w[0],
-        lambda a, b, w, s: jax.jit(layer)(a, w.T) - b,
-        lambda a, b, w, s: jax.checkpoint(blocks)([w, s[0]], a),
-        lambda a, b, w, s: a + lax.stop_gradient(b @ w),
-        lambda a, b, w, s: jax.nn.relu(a) / (1 + jnp.sum(w**2)),
-        lambda a, b, w, s: jnp.where(b > 0, a, a.argmax() * w[1]),
-        lambda a, b, w, s: scanned(s, a),
-        lambda a, b, w, s: lax.scan(lambda x, v: (layer(x, v * w), x * b), a, 2 * s)[1].mean(0),
-    ]
-    choices = [
-        (rng.choice(operations), rng.random(2), rng.integers(3), rng.integers(2)) for _ in range(7)
-    ]
-
-    def loss(params, x):
-        values = [x]
-        for operation, places, matrix, stack in choices:
-            a, b = (values[-1 - int(place**3 * len(values))] for place in places)
-            values.append(operation(a, b, params[0][matrix], params[1][stack]))
-        return error(jnp.tanh(values[-1] + values[3])) + l2(params[1][0])
-
-    return loss
-
-
-@pytest.mark.costly
-@pytest.mark.parametrize("seed", range(25))
-def test_random_programs_cut_anywhere_give_the_gradient(seed, monkeypatch):
-    from optx_safe._training.engine import cutting
-
-    rng = np.random.default_rng(seed)
-
-    def anywhere(ops, stacks, *_):
-        pieces = [[ops[0]]]
-        for op in ops[1:]:
-            if op in stacks or pieces[-1][0] in stacks or rng.random() < 0.2:
-                pieces.append([])
-            pieces[-1].append(op)
-        return pieces
-
-    monkeypatch.setattr(cutting, "cut", anywhere)
-    settings = {"count": 1 + seed % 2, "max_norm": [None, 0.1, None][seed % 3]}
-    assert_ordinary(TX, random_program(rng), (LIST, [STACK, STACK[:2]]), X, **settings)

@@ -1,4 +1,4 @@
-"""`train_step` with any optimizer that works leaf by leaf, and with what is not finite."""
+"""`train_step` with the optimizers that people write."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,20 @@ import optax.contrib
 import pytest
 
 import optx_safe as ox
-from tests.helpers import assert_close, assert_same_bits, make_step, random_like
-from tests.training.steps import assert_ordinary, directly, run
-from tests.training.test_train_step_losses import LIST, STACK, X, blocks, error, scanned
+from tests.helpers import assert_close, make_step, random_like
+from tests.training.steps import (
+    LIST,
+    STACK,
+    X,
+    assert_ordinary,
+    directly,
+    error,
+    plan_of,
+    run,
+    scanned,
+)
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
+pytestmark = pytest.mark.usefixtures("piece_by_piece")
 PARAMS = {"first": LIST[0], "stack": STACK}
 
 
@@ -24,10 +33,12 @@ def then(change):
     return optax.chain(optax.sgd(0.25), optax.stateless_with_tree_map(lambda u, _: change(u)))
 
 
+CLIP, ADAM = optax.clip_by_global_norm(0.5), optax.adam(0.01, eps=1e-4)
+MOVING = optax.stateless(lambda updates, _: jax.device_put(updates, jax.memory.Space.Device))
 # Each with whether it treats the layers of a stack alone.
 OPTIMIZERS = {
     "adamw": (
-        optax.adamw(0.01, eps=1e-4, mask=lambda p: jax.tree.map(lambda x: x.size > 2000, p)),
+        optax.adamw(0.01, eps=1e-4, mask=lambda p: jax.tree.map(lambda x: x.size > 6000, p)),
         True,
     ),
     "adadelta": (ox.adadelta(optax.linear_schedule(1.0, 0.1, 3), weight_decay=0.1), True),
@@ -40,16 +51,42 @@ OPTIMIZERS = {
     "novograd": (optax.novograd(0.01), False),
     "muon": (optax.contrib.muon(0.01, adam_eps_root=1e-8), True),
     "sm3": (optax.sm3(0.01), False),
-    "zero_nans": (optax.chain(optax.zero_nans(), optax.sgd(0.1)), False),
+    "zero_nans": (optax.chain(optax.zero_nans(), optax.sgd(0.1)), True),
     "schedule-free": (optax.contrib.schedule_free_sgd(0.1), True),
+    "from the host": (optax.chain(MOVING, ADAM), True),
+    # Their leaves meet.
+    "clip": (optax.chain(CLIP, ADAM), True),
+    "clip last": (optax.chain(ADAM, CLIP), True),
+    "two clips": (optax.chain(CLIP, ADAM, CLIP), True),
+    "a clip in each group": (
+        optax.partition(dict.fromkeys("ab", optax.chain(CLIP, ADAM)), {"first": "a", "stack": "b"}),
+        True,
+    ),
+    "logged norm": (optax.chain(ADAM, optax.snapshot("norm", optax.tree.norm)), True),
+    "apply_if_finite round a clip": (optax.apply_if_finite(optax.chain(CLIP, ADAM), 3), True),
+    "skip_nonfinite": (ox.skip_nonfinite(ADAM), True),
+    "skip_spikes": (ox.skip_spikes(optax.chain(CLIP, ADAM)), True),
+    "plateau": (optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=0, rtol=0.9)), True),
+    "prodigy": (optax.contrib.prodigy(), True),
 }
+if hasattr(optax.contrib, "galore"):
+    OPTIMIZERS["galore"] = optax.contrib.galore(0.01, rank=4, update_proj_gap=5), False
 
 
-@pytest.mark.costly
-@pytest.mark.parametrize("name", OPTIMIZERS)
+QUICK = ("lamb", "by depth", "clip", "apply_if_finite round a clip", "skip_spikes", "plateau")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in OPTIMIZERS]
+)
 def test_it_equals_the_ordinary_step(name, lenient):
+    assert_ordinary(OPTIMIZERS[name][0], loss, PARAMS, X)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_stack_is_stepped_by_layer_if_the_optimizer_allows(name, lenient):
     tx, by_layer = OPTIMIZERS[name]
-    assert bool(assert_ordinary(tx, loss, PARAMS, X).late) != by_layer
+    assert bool(plan_of(tx, loss, PARAMS, X).late) != by_layer
 
 
 def test_noise_is_that_of_the_ordinary_step():
@@ -86,59 +123,6 @@ def test_layers_and_blocks_of_rows_get_the_very_dither_of_the_ordinary_step(roun
         assert np.mean(a != b) < 1e-3  # Fusion may change a last place.
 
 
-def poisoned(params, x):
-    """Its value is finite, and the gradient of the middle matrix is not."""
-    return error(blocks(params, x)) + jnp.linalg.norm(0 * params[1])
-
-
-@pytest.mark.parametrize("max_norm", [None, 1.0])
-def test_a_gradient_that_is_not_finite_is_never_written(max_norm, variant):
-    tx = optax.adam(0.1)
-    step = variant(ox.train_step(tx, poisoned, max_norm=max_norm))
-    params, state, info = run(step, tx, LIST, X, steps=1)
-    assert info["skipped"] and not np.isfinite(info["norm"]) and state[0].count == 0
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((params, state)))
-    untouched = 3 if max_norm else 2
-    assert_same_bits(params[:untouched], LIST[:untouched])
-
-
-@pytest.mark.parametrize(
-    ("tx", "gain"),
-    [
-        (optax.adam(0.1), 1e30),
-        (ox.quantize_state(optax.adam(0.1), min_size=1), 1e30),
-        (optax.adam(0.1, eps=0.0), 0.0),
-        (optax.sgd(0.1), np.inf),
-    ],
-    ids=["overflow", "overflow in codes", "0 / 0", "loss"],
-)
-def test_nor_is_a_loss_or_an_update_that_is_not(tx, gain):
-    step = jax.jit(ox.train_step(tx, lambda p, x: gain * loss(p, x)))
-    params, state, info = run(step, tx, PARAMS, X, steps=1)
-    assert info["skipped"]
-    assert_same_bits((params, state), (PARAMS, tx.init(PARAMS)))
-
-
-def test_an_optimizer_that_removes_nans_gets_them():
-    tx = optax.chain(optax.zero_nans(), optax.sgd(0.1))
-    assert_ordinary(tx, poisoned, LIST, X)
-
-
-def test_a_float16_weight_that_would_overflow_stays():
-    tx, w = optax.sgd(1.0), jnp.full(2, 65_000, jnp.float16)
-    step = jax.jit(ox.train_step(tx, lambda w, x: -1000 * w.astype("float32").sum()))
-    found, _, info = run(step, tx, w, X, steps=1)
-    assert info["skipped"] and (found == w).all()
-
-
-def test_a_weight_that_is_a_mask_of_minus_infinity_is_no_alarm():
-    def masked(bias, x):
-        return -jax.nn.log_softmax(x[:, :2] + bias)[:, 0].mean()
-
-    tx = optax.sgd(0.1)
-    assert not run(ox.train_step(tx, masked), tx, jnp.array([0, -np.inf]), X)[2]["skipped"]
-
-
 def test_a_print_in_the_optimizer_happens_once():
     printed = []
     printing = then(
@@ -154,27 +138,48 @@ def test_a_print_in_the_optimizer_happens_once():
     assert len(printed) == 4
 
 
-CLIP, ADAM = optax.clip_by_global_norm(1.0), optax.adam(0.1)
-
-
 @pytest.mark.parametrize(
     ("tx", "text"),
     [
-        (optax.chain(CLIP, ADAM), "joins leaves.*max_norm="),
-        (ox.mixed_precision(ox.quantize_state(optax.chain(ADAM, CLIP))), "max_norm="),
-        (optax.chain(optax.snapshot("norm", optax.tree.norm), ADAM), "joins leaves"),
-        (optax.contrib.prodigy(), "joins leaves"),
-        (ox.skip_nonfinite(ADAM), "joins leaves"),
-        (ox.skip_spikes(ADAM), "joins leaves"),
-        (optax.apply_if_finite(ADAM, 1), "joins leaves"),
+        (optax.flatten(ADAM), "joins whole leaves.*microbatched_grad"),
         (ox.accumulate(ADAM, 2), "several steps.*count="),
         (optax.MultiSteps(ADAM, 2), "several steps"),
         (optax.chain(optax.apply_every(2), ADAM), "several steps"),
     ],
 )
-def test_an_optimizer_that_joins_is_refused(tx, text):
+def test_a_window_and_a_join_of_whole_leaves_are_refused(tx, text):
     with pytest.raises(ValueError, match=f"(?s)^train_step.*{text}"):
-        ox.train_step(tx, loss).plan(PARAMS, jax.eval_shape(tx.init, PARAMS), X)
+        plan_of(tx, loss, PARAMS, X)
+
+
+def test_a_chained_clip_costs_what_max_norm_does():
+    chained = plan_of(optax.chain(CLIP, ADAM), loss, PARAMS, X)
+    given = plan_of(ADAM, loss, PARAMS, X, max_norm=0.5)
+    assert chained.work == given.work == plan_of(ADAM, loss, PARAMS, X).work
+    assert chained.peak_bytes <= 1.01 * given.peak_bytes
+
+
+def test_a_logged_norm_needs_no_further_pass():
+    logged = optax.chain(optax.snapshot("norm", optax.tree.norm), ADAM)
+    works = [plan_of(tx, loss, PARAMS, X, skip_nonfinite=False).work for tx in (logged, ADAM)]
+    assert works[0] == works[1] < 1.4
+
+
+def test_a_clip_of_one_stack_still_steps_it_by_layer():
+    assert not plan_of(optax.chain(CLIP, ADAM), lambda p, x: error(scanned(p, x)), STACK, X).late
+
+
+def test_a_large_leaf_is_stepped_in_blocks_only_if_its_rows_are_alone():
+    def linear(w, grad):
+        return jnp.sum(w * grad)
+
+    w, grad = random_like([jnp.zeros((1024, 1024))] * 2, 0)
+    grad *= jnp.linspace(0.01, 1, 1024)[:, None]  # So that each block's own norm would differ.
+    assert_ordinary(optax.chain(optax.scale_by_trust_ratio(), optax.sgd(0.1)), linear, w, grad)
+    assert (
+        plan_of(ADAM, linear, w, grad).peak_bytes
+        < plan_of(optax.lamb(0.1), linear, w, grad).peak_bytes
+    )
 
 
 def test_strict_promotion():

@@ -1,0 +1,15 @@
+"""From the gradient of one micro-batch and an optimizer's update to the schedule of a whole step.
+
+JAX differentiates the whole loss. The engine only reorders, recomputes and tiles that program.
+
+```text
+gradient    the differentiated loss, with each weight's gradient as a list of terms
+wide_sums   makes its sums float32
+stacks      has a scan over layers keep only its carries, and read its weights by rows
+cutting     orders the forward operations, and chooses where to cut them
+pieces      the forward and the backward work of each piece
+update      takes the optimizer's update apart, by leaf and by pass
+schedule    writes the tasks of a step, with `micro_batches` and `layers` for their loops
+planner     compares schedules
+```
+"""

@@ -1,0 +1,80 @@
+"""Adding a term to the sum of a weight's gradient, with no copy of the term where that can be."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from optx_safe._base.dtypes import widened
+from optx_safe._ir.building import is_zeros
+from optx_safe._ir.loops import In, Out, body_of, with_body
+from optx_safe._ir.program import Op, Program, Rows, Var
+from optx_safe._ir.rewriting import in_order
+
+
+def accumulation(total: Var, term: Var, weighing: Sequence[Var], result: Var) -> Op:
+    inputs = [total, term, *weighing]
+    return Op("accumulate", inputs, [result], overwrites={0: 0}, function=_accumulate)
+
+
+def weighed(term: jax.Array, weighing: Sequence[jax.Array]) -> jax.Array:
+    """In at least float32. Padding adds nothing, not even a NaN."""
+    term = term.astype(widened(term.dtype))
+    if not weighing:
+        return term
+    share, seed = weighing
+    return jnp.where((seed == 0) & ~jnp.isfinite(term), 0, term) * share.astype(term.dtype)
+
+
+def _accumulate(_: Op, total: jax.Array, term: jax.Array, *weighing: jax.Array) -> list[jax.Array]:
+    return [total + weighed(term, weighing).astype(total.dtype)]
+
+
+def _weighed(_: Op, term: jax.Array, *weighing: jax.Array) -> list[jax.Array]:
+    return [weighed(term, weighing)]
+
+
+def with_terms_added_in_place(program: Program) -> Program:
+    """Whatever makes a term a few rows at a time adds those rows to the sum itself."""
+    for addition in [op for op in program.ops if op.name == "accumulate"]:
+        term = addition.inputs[1]
+        maker = program.makers.get(term)
+        if maker is None or not program.only_reader(term):
+            continue
+        if new := _looking_up(maker, addition, program) or _looping(maker, addition, program):
+            ops = [op for op in program.ops if op is not maker]
+            ops[ops.index(addition) : ops.index(addition) + 1] = new
+            program = Program(program.inputs, in_order(ops), program.outputs)
+    return program
+
+
+def _looking_up(scatter: Op, addition: Op, program: Program) -> list[Op]:
+    """The term of a lookup is a table of zeros, but for a few rows."""
+    if scatter.name != "scatter-add":
+        return []
+    (table, indices, rows), (total, _, *weighing) = scatter.inputs, addition.inputs
+    if not (is_zeros(table, program) and table.aval == total.aval):
+        return []
+    weighing_op = Op("mul", [rows, *weighing], [rows.fresh()], function=_weighed)
+    inputs = [total, indices, *weighing_op.outputs]
+    return [
+        weighing_op,
+        scatter.replace(inputs=inputs, outputs=addition.outputs, overwrites={0: 0}),
+    ]
+
+
+def _looping(loop: Op, addition: Op, program: Program) -> list[Op]:
+    """The term of a scan over layers has a row from each turn."""
+    total, term, *weighing = addition.inputs
+    if not loop.loop or len(loop.bodies) > 1 or loop.has_effects:
+        return []
+    body = body_of(loop)
+    position = loop.outputs.index(term)
+    out = body.outs[position]
+    if not isinstance(out.how, Rows) or out.overwrites or total in program.reached(loop.outputs):
+        return []
+    rows = In(total, out.inner.with_dtype(total.dtype), out.how)
+    body.ins.append(rows)
+    body.ops.append(accumulation(rows.inner, out.inner, weighing, rows.inner.fresh()))
+    body.outs[position] = Out(addition.outputs[0], body.ops[-1].outputs[0], out.how, rows)
+    return [with_body(loop, body)]

@@ -1,0 +1,106 @@
+"""Writing new programs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx_safe._base.dtypes import Dtype
+from optx_safe._base.trees import Tree
+from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.tracing import trace
+from optx_safe._ir.zeros import zeros_of
+
+
+class Builder:
+    """A list of operations that grows."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+
+    def add(self, op: Op) -> Sequence[Var]:
+        self.ops.append(op)
+        return op.outputs
+
+    def apply(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
+        """Adds the operations of a JAX function, for trees of variables."""
+        program, result = trace(function, *arguments)
+        outputs = self.inline(program, jax.tree.leaves(arguments))
+        return jax.tree.structure(result).unflatten(outputs)
+
+    def inline(self, program: Program, arguments: Sequence[Var]) -> list[Var]:
+        """Adds a copy of `program`, with variables of its own."""
+        names = dict(zip(program.inputs, arguments, strict=True))
+        for op in program.ops:
+            outputs = [var.fresh() for var in op.outputs]
+            self.add(op.replace(inputs=renamed(op.inputs, names), outputs=outputs))
+            names.update(zip(op.outputs, outputs, strict=True))
+        return renamed(program.outputs, names)
+
+    def call(self, program: Program, arguments: Sequence[Var]) -> Sequence[Var]:
+        outputs = [var.fresh() for var in program.outputs]
+        return self.add(Op("call", arguments, outputs, bodies=[program]))
+
+    def zeros(self, like: Var) -> Var:
+        return self.add(Op("zeros", [], [like.fresh()], function=_zeros))[0]
+
+    def cast(self, var: Var, dtype: Dtype) -> Var:
+        return var if var.dtype == dtype else self.add(conversion(var, var.with_dtype(dtype)))[0]
+
+
+def conversion(source: Var, result: Var) -> Op:
+    return Op("convert_element_type", [source], [result], function=_converted)
+
+
+def reshaping(source: Var, result: Var) -> Op:
+    return Op("reshape", [source], [result], function=_reshaped)
+
+
+def addition(left: Var, right: Var, result: Var) -> Op:
+    return Op("add_any", [left, right], [result], function=_added)
+
+
+def constant(value: np.ndarray) -> Var:
+    return Var(jax.typeof(value), value)
+
+
+def renamed(variables: Iterable[Var], names: Mapping[Var, Var]) -> list[Var]:
+    return [names.get(var, var) for var in variables]
+
+
+def with_inputs_renamed(ops: Iterable[Op], names: Mapping[Var, Var]) -> list[Op]:
+    return [op.replace(inputs=renamed(op.inputs, names)) for op in ops]
+
+
+def is_zeros(var: Var, program: Program) -> bool:
+    """Whether it is a zero that is only broadcast, cast and chosen."""
+    maker = program.makers.get(var)
+    if maker is None:
+        return var.is_literal and not np.any(var.value)
+    if maker.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+        return is_zeros(maker.inputs[0], program)
+    if maker.name == "select_n":
+        return all(is_zeros(option, program) for option in maker.inputs[1:])
+    if maker.name == "cond":
+        position = maker.outputs.index(var)
+        return all(is_zeros(body.outputs[position], body) for body in maker.bodies)
+    return maker.name == "zeros"
+
+
+def _zeros(op: Op) -> list[jax.Array]:
+    return [zeros_of(op.outputs[0].aval)]
+
+
+def _converted(op: Op, array: Any) -> list[jax.Array]:
+    return [lax.convert_element_type(array, op.outputs[0].dtype)]
+
+
+def _reshaped(op: Op, array: Any) -> list[jax.Array]:
+    return [jnp.reshape(array, op.outputs[0].shape)]
+
+
+def _added(_: Op, left: Any, right: Any) -> list[jax.Array]:
+    return [lax.add(left, right)]

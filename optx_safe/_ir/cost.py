@@ -1,0 +1,169 @@
+"""The bytes and the arithmetic that a program needs, from its types alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from optx_safe._base.dtypes import is_half
+from optx_safe._ir.platforms import branch_for, platform_of
+from optx_safe._ir.program import Op, Program, Rows, Var, once_for_each_program
+from optx_safe._ir.rewriting import Inliner
+from optx_safe._ir.rules import rule_of
+from optx_safe._ir.turns import widens_to_slice
+
+_ALIGNMENT = 64  # Bytes.
+
+
+class Work(NamedTuple):
+    flops: int = 0  # Of matrix products.
+    elements: int = 0  # That all operations write.
+
+
+@once_for_each_program
+def work(program: Program) -> Work:
+    flops = elements = 0
+    for op in program.ops:
+        inside = [*map(work, op.bodies)]
+        if op.loop:
+            inside[0] = Work(*(op.loop.turns * amount for amount in inside[0]))
+        elif inside:
+            inside = [max(inside)]
+        else:
+            inside = [Work(rule_of(op).flops(op), sum(var.size for var in op.outputs))]
+        flops += sum(one.flops for one in inside)
+        elements += sum(one.elements for one in inside)
+    return Work(flops, elements)
+
+
+def device_bytes(var: Var) -> int:
+    """On one device of an explicit mesh."""
+    if not var.nbytes or var.is_ref:
+        return var.nbytes
+    sharding = var.aval.sharding
+    if sharding.mesh.explicit_axes:
+        spec = sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
+        return var.nbytes // math.prod(sharding.mesh.shape[x] for x in jax.tree.leaves(tuple(spec)))
+    return var.nbytes
+
+
+def _buffer_bytes(var: Var) -> int:
+    return -(-device_bytes(var) // _ALIGNMENT) * _ALIGNMENT
+
+
+def timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, int, int]]:
+    """For each operation, the bytes that are held when it starts, and the further ones it needs.
+
+    The program's inputs are not counted. An operation may overwrite those that are `donated`.
+    """
+    stored = _stored(program)
+    last_read = _last_reads(program, stored)
+    held: dict[Var, int] = dict.fromkeys(donated, 0)
+    total = 0
+    for position, op in enumerate(program.ops):
+        new = {var: _buffer_bytes(var) for var in op.outputs if var in stored}
+        needs = sum(new.values()) + _inside(op)
+        start = total
+        for output, source in op.overwrites.items():
+            old, var = op.inputs[source], op.outputs[output]
+            if old in held and last_read[old] == position and var in new:
+                needs -= new[var]
+                new[var] = held.pop(old)
+                total -= new[var]
+        yield op, start, needs
+        held |= new
+        total += sum(new.values())
+        for var in [var for var in _buffers_of(op, program, stored) if var in held]:
+            if last_read.get(var, position) <= position:
+                total -= held.pop(var, 0)
+
+
+@once_for_each_program
+def _peak(program: Program, donated: frozenset[int]) -> int:
+    inliner = _OnOnePlatform(platform_of(program.inputs))
+    outputs = inliner.inline(program, program.inputs)
+    program = Program(program.inputs, inliner.ops, outputs)
+    own = frozenset(program.inputs[i] for i in donated)
+    return max((held + needs for _, held, needs in timeline(program, own)), default=0)
+
+
+class _OnOnePlatform(Inliner):
+    def __init__(self, platform: str) -> None:
+        super().__init__()
+        self._platform = platform
+
+    def expand(self, op: Op) -> Sequence[Var]:
+        if body := branch_for(op, self._platform):
+            return self.inline(body, op.inputs[1:])
+        return super().expand(op)
+
+
+def _inside(op: Op) -> int:
+    """What an operation needs besides its inputs and its outputs."""
+    if not op.bodies:
+        return _scratch(op)
+    offset = len(op.inputs) - len(op.bodies[0].inputs)
+    donated = frozenset(position - offset for position in op.overwrites.values())
+    if op.loop is None:
+        inside = max(_peak(body, donated) for body in op.bodies)
+        fresh = [var for i, var in enumerate(op.outputs) if i not in op.overwrites]
+        return max(inside - sum(map(_buffer_bytes, fresh)), 0)
+
+    body, slices = op.bodies[0], 0
+    for outer, inner, rows in zip(op.inputs, body.inputs, op.loop.reads, strict=True):
+        if isinstance(rows, Rows):
+            slices += _buffer_bytes(inner) + widens_to_slice(outer) * _buffer_bytes(outer)
+    return slices + _peak(body, donated)
+
+
+def _scratch(op: Op) -> int:
+    """A CPU multiplies half precision in float32."""
+    if not rule_of(op).flops(op) or platform_of(op.inputs) != "cpu":
+        return 0
+    return sum(2 * _buffer_bytes(var) for var in (*op.inputs, *op.outputs) if is_half(var.dtype))
+
+
+@once_for_each_program
+def _stored(program: Program) -> frozenset[Var]:
+    """The values that XLA is expected to write to memory, and not to fuse into their readers."""
+    stored = set(program.outputs)
+    for op in program.ops:
+        for var in op.outputs:
+            readers = program.readers.get(var, ())
+            is_cheap = all(x.size < var.size for x in op.inputs) or rule_of(op).is_layout
+            if not (rule_of(op).fuses and all(map(_fuses_its_inputs, readers))) or (
+                len(set(readers)) > 1 and not is_cheap
+            ):
+                stored.add(var)
+    return frozenset(stored)
+
+
+def _fuses_its_inputs(op: Op) -> bool:
+    """A CPU hands a plain reduction to a library, which reads from memory."""
+    if rule_of(op).reduction and not rule_of(op).flops(op):
+        return platform_of(op.inputs) != "cpu"
+    return rule_of(op).fuses or op.name in ("reduce", "accumulate")
+
+
+def _buffers_of(op: Op, program: Program, stored: frozenset[Var]) -> set[Var]:
+    behind = _behind(program)
+    return set(op.outputs).union(*(behind.get(var, (var,)) for var in op.inputs))
+
+
+@once_for_each_program
+def _behind(program: Program) -> dict[Var, frozenset[Var]]:
+    """For each fused value, the stored ones that it is computed from."""
+    stored, found = _stored(program), {}
+    for op in program.ops:
+        for var in op.outputs:
+            if var not in stored:
+                found[var] = frozenset().union(*(found.get(x, (x,)) for x in op.inputs))
+    return found
+
+
+def _last_reads(program: Program, stored: frozenset[Var]) -> dict[Var, float]:
+    last: dict[Var, float] = {}
+    for position, op in enumerate(program.ops):
+        last.update(dict.fromkeys(_buffers_of(op, program, stored), position))
+    return last | dict.fromkeys(program.outputs, math.inf)

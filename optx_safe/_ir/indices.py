@@ -1,0 +1,61 @@
+"""A lookup into a tile of its array, and the scatter that is its gradient.
+
+Each index belongs to the tile that it falls into. One that is out of range belongs to the nearest
+tile, for which it is out of range too, and so does what it always did.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optx_safe._base.dtypes import is_trainable
+from optx_safe._ir.building import Builder
+from optx_safe._ir.program import Op, Var
+
+
+def is_indexed(op: Op, axis: int) -> bool:
+    """Whether each index picks one row along this axis of the first operand."""
+    if op.name not in ("gather", "scatter-add") or not is_trainable(op.outputs[0].dtype):
+        return False
+    indexed, collapsed, _ = _numbers(op)
+    return axis in indexed and axis in collapsed
+
+
+def on_a_tile(builder: Builder, op: Op, axis: int, start: Var, length: int) -> Var:
+    """Adds `op`, whose first operand has only some rows from `start` on. Returns its result."""
+    indexed, _, window_axes = _numbers(op)
+    operand, indices, *updates = op.inputs
+    shift = functools.partial(_shifted, indexed.index(axis), operand.shape[axis], length)
+    indices, is_here = builder.apply(shift, indices, start)
+    masked = functools.partial(_masked, window_axes)
+
+    # Indices of other tiles all become 0, so they are no longer unique or sorted.
+    params = {**op.params, "unique_indices": False, "indices_are_sorted": False}
+    updates = [builder.apply(masked, var, is_here) for var in updates]
+    (result,) = builder.add(op.replace(inputs=[operand, indices, *updates], params=params))
+    return result if updates else builder.apply(masked, result, is_here)
+
+
+def _numbers(op: Op) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """The indexed axes of the operand, those that the slices lack, and the slices' own axes."""
+    own = op.params["dimension_numbers"]
+    if op.name == "gather":
+        return own.start_index_map, own.collapsed_slice_dims, own.offset_dims
+    return own.scatter_dims_to_operand_dims, own.inserted_window_dims, own.update_window_dims
+
+
+def _shifted(
+    column: int, size: int, length: int, indices: jax.Array, start: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    indices = indices.astype(jnp.int32)
+    own = lax.index_in_dim(indices, column, indices.ndim - 1, keepdims=False)
+    nearest = jnp.clip(own, 0, length - 1)
+    is_here = (start <= nearest) & (nearest < start + size)
+    is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
+    return jnp.where(is_column, jnp.where(is_here, own - start, 0)[..., None], indices), is_here
+
+
+def _masked(window_axes: tuple[int, ...], slices: jax.Array, is_here: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(is_here, window_axes), slices, 0)

@@ -1,0 +1,114 @@
+"""Running the turns of a loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx_safe._ir.program import Op, Program, Reduction, Rows, Var
+from optx_safe._ir.zeros import zeros_of
+
+Arrays = Sequence[Any]
+_JOIN = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "and": lax.min, "or": lax.max}
+
+
+def run_loop(
+    op: Op, bodies: Sequence[Callable[..., Arrays]], inputs: Arrays, is_unrolled: bool = False
+) -> Arrays:
+    loop = op.loop
+    assert loop is not None
+    inputs = [
+        x if rows is None else _sliceable(x) for x, rows in zip(inputs, loop.reads, strict=True)
+    ]
+    carried = {position: output for output, position in op.overwrites.items()}
+
+    def turn(state: Arrays, number: Any, program: Program, body: Callable[..., Arrays]) -> Arrays:
+        arguments = []
+        for i, (var, rows) in enumerate(zip(program.inputs, loop.reads, strict=True)):
+            array = state[carried[i]] if i in carried else inputs[i]
+            if rows is not None:
+                array = _restored(rows_of(array, number, rows, var), var)
+            arguments.append(array)
+        new = []
+        for old, result, how in zip(state, body(*arguments), loop.writes, strict=True):
+            if isinstance(how, Rows):
+                result = with_rows(old, _sliceable(result), number, how)
+            elif how is not None:
+                result = _JOIN[how](old, jnp.asarray(result, old.dtype))
+            new.append(result)
+        return new
+
+    state = []
+    for i, (var, how) in enumerate(zip(op.outputs, loop.writes, strict=True)):
+        if i in op.overwrites:
+            state.append(inputs[op.overwrites[i]])
+        elif isinstance(how, Rows):
+            state.append(_sliceable(zeros_of(var.aval)))
+        else:
+            state.append(_neutral(var, how))
+
+    if is_unrolled:
+        for number in np.arange(loop.turns, dtype=np.int32)[:: -1 if loop.reverse else 1]:
+            state = turn(state, number, op.bodies[0], bodies[0])
+    elif loop.turns:
+        state, _ = lax.scan(
+            lambda state, number: (turn(state, number, op.bodies[0], bodies[0]), None),
+            state,
+            jnp.arange(loop.turns, dtype=jnp.int32),
+            reverse=loop.reverse,
+            unroll=loop.unroll,
+        )
+    if len(bodies) > 1:
+        state = turn(state, jnp.int32(loop.turns), op.bodies[1], bodies[1])
+    return [*map(_restored, state, op.outputs)]
+
+
+def rows_of(array: Any, number: Any, rows: Rows, like: Var) -> jax.Array:
+    """Those of turn `number`."""
+    if rows.drops_axis:
+        return lax.dynamic_index_in_dim(array, number, rows.axis, keepdims=False)
+    array, axis = _unflattened(array, rows)
+    size = like.shape[rows.axis] // rows.outer
+    found = lax.dynamic_slice_in_dim(array, number * rows.step, size, axis)
+    return found.reshape(like.shape)
+
+
+def with_rows(array: jax.Array, new: Any, number: Any, rows: Rows) -> jax.Array:
+    if rows.drops_axis:
+        return lax.dynamic_update_index_in_dim(array, new, number, rows.axis)
+    (runs, axis), (new, _) = _unflattened(array, rows), _unflattened(new, rows)
+    return lax.dynamic_update_slice_in_dim(runs, new, number * rows.step, axis).reshape(array.shape)
+
+
+def _unflattened(array: Any, rows: Rows) -> tuple[jax.Array, int]:
+    if rows.outer == 1:
+        return array, rows.axis
+    shape = *array.shape[: rows.axis], rows.outer, -1, *array.shape[rows.axis + 1 :]
+    return array.reshape(shape), rows.axis + 1
+
+
+def _neutral(var: Var, reduction: Reduction | None) -> jax.Array:
+    zeros = zeros_of(var.aval)
+    if reduction in ("sum", "or"):
+        return zeros
+    # A reduction over nothing gives the value that changes nothing.
+    reduce = {"max": lax.reduce_max, "min": lax.reduce_min, "and": lax.reduce_and}[str(reduction)]
+    return jnp.full_like(zeros, reduce(jnp.zeros(0, var.dtype), [0]))
+
+
+def widens_to_slice(var: Var | jax.Array) -> bool:
+    """These CPU compilers widen a whole bfloat16 array to slice it. A copy as integers is less."""
+    is_old = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    return is_old and var.dtype == jnp.bfloat16
+
+
+def _sliceable(array: Any) -> jax.Array:
+    array = jnp.asarray(array) if not hasattr(array, "dtype") else array
+    return lax.bitcast_convert_type(array, jnp.uint16) if widens_to_slice(array) else array
+
+
+def _restored(array: Any, var: Var) -> jax.Array:
+    return array if array.dtype == var.dtype else lax.bitcast_convert_type(array, var.dtype)

@@ -1,0 +1,43 @@
+"""Telling whether a step would write something that is not finite, and writing only what is."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from optx_safe._base.dtypes import is_half, is_trainable
+from optx_safe._numerics import codes
+
+# An array of weights or of state, with its header if it holds codes.
+Stored = tuple[jax.Array, jax.Array | None]
+
+
+def _is_finite(stored: Stored) -> jax.Array:
+    array, header = stored
+    if header is not None:
+        return codes.is_finite(array, header)
+    if is_half(array.dtype):  # XLA may not have rounded it yet, and so not have overflowed.
+        return jnp.abs(array) <= float(jnp.finfo(array.dtype).max)
+    return jnp.isfinite(array) if is_trainable(array.dtype) else jnp.asarray(True)
+
+
+def _stays_finite(old: Stored, new: Stored) -> jax.Array:
+    """What was not finite before, such as a mask of minus infinity, may stay so."""
+    return _is_finite(new) | ~_is_finite(old)
+
+
+@jax.jit
+def all_stay_finite(pairs: Sequence[tuple[Stored, Stored]]) -> jax.Array:
+    flags = [jnp.all(_stays_finite(old, new)) for old, new in pairs]
+    return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
+
+
+@jax.jit
+def written(commits: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.where(commits, new, old)
+
+
+@jax.jit
+def written_where_finite(commits: jax.Array, old: Stored, new: Stored) -> jax.Array:
+    return jnp.where(commits & _stays_finite(old, new), new[0], old[0])

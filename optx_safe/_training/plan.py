@@ -1,0 +1,120 @@
+"""Reading a schedule for `step.plan`."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from optx_safe._base.by_value import public_path
+from optx_safe._engine.cutting import gradient_bytes
+from optx_safe._engine.planner import Costed
+from optx_safe._engine.schedule import Schedule, Step
+from optx_safe._engine.stacks import is_stack
+from optx_safe._ir import cost
+from optx_safe._ir.loops import body_of
+from optx_safe._ir.program import Var
+from optx_safe._training import plan_display
+from optx_safe._training.plan_data import PieceSummary, PlanData
+
+
+@public_path
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(PlanData):
+    """What `step.plan` returns. It prints as a table, and shows as a picture in a notebook.
+
+    Attributes:
+        peak_bytes: On each device, with all arguments, if `params` and `state` are donated.
+        work: The step's matrix products, over those of one plain gradient of the batch.
+        pieces: Into which the loss is cut, each with its weights and its bytes.
+        late: The path of each gradient that is held for longer than its piece runs, and why.
+        whole: The type of each large value that cannot be computed in tiles, and why.
+        frozen: The paths of the weights that are not differentiated.
+    """
+
+    def __repr__(self) -> str:
+        return plan_display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return plan_display.as_html(self)
+
+
+def plan_of(
+    chosen: Costed,
+    step: Step,
+    names: Mapping[Var, str],
+    differentiated: Collection[Var],
+    given_bytes: int,
+    plain_flops: int,
+) -> Plan:
+    schedule = chosen.schedule
+    pieces = schedule.choice.pieces
+    late = {weight: _reason_to_wait(weight, schedule) for weight in sorted(pieces.gradient.terms)}
+    whole = {
+        var.aval.str_short(): f"its {reader} has no rule for tiles"
+        for var, reader in schedule.whole
+    }
+    return Plan(
+        pieces=_summaries(schedule, step, names),
+        late=tuple((names[weight], reason) for weight, reason in late.items() if reason),
+        whole=tuple(whole.items()),
+        frozen=tuple(name for var, name in names.items() if var not in differentiated),
+        weights=sum(var.size for var in names),
+        held_bytes=given_bytes,
+        peak_bytes=chosen.peak,
+        work=chosen.work.flops / plain_flops if plain_flops else 1.0,
+    )
+
+
+def _summaries(
+    schedule: Schedule, step: Step, names: Mapping[Var, str]
+) -> tuple[PieceSummary, ...]:
+    pieces = schedule.choice.pieces
+    # A leaf's job counts towards the piece that ran before it, and a group's peak towards all of it.
+    peaks = [(0, 0)] * len(pieces.ops)
+    group = schedule.choice.groups[-1]
+    for task, held, needs in cost.timeline(schedule.program, step.donated):
+        if "piece" in task.params:
+            group = next(own for own in schedule.choice.groups if task.params["piece"] in own)
+        for piece in group:
+            peaks[piece] = max(peaks[piece], (held, needs), key=sum)
+
+    summaries = []
+    for ops, (held, needs) in zip(pieces.ops, peaks, strict=True):
+        used = {weight for op in ops for weight in pieces.forward.weights_in(op)}
+        weights = sorted(used.intersection(pieces.gradient.terms))
+        layers = None
+        if is_stack(ops[0]) and ops[0].loop:
+            layers = max(
+                port.outer.shape[port.rows.axis] for port in body_of(ops[0]).ins if port.rows
+            )
+        summaries.append(
+            PieceSummary(
+                weights=tuple(names[weight] for weight in weights),
+                layers=layers,
+                gradient_bytes=sum(map(gradient_bytes, weights)),
+                kept_bytes=held,
+                working_bytes=needs,
+            )
+        )
+    return tuple(summaries)
+
+
+def _reason_to_wait(weight: Var, schedule: Schedule) -> str | None:
+    pieces = schedule.choice.pieces
+    users = pieces.users(weight)
+    # An L2 term of a stack is computed outside it, but its gradient is not.
+    is_one_term_of_a_stack = (
+        len(pieces.gradient.terms[weight]) == 1 and weight in schedule.in_stacks
+    )
+    if is_one_term_of_a_stack or not users:
+        return schedule.in_stacks.get(weight)
+    if users[0] != users[-1]:
+        return f"it is used from piece {users[0] + 1} to piece {users[-1] + 1}"
+    for op in pieces.ops[users[0]]:
+        weights = pieces.forward.weights_in(op)
+        if weight not in weights:
+            continue
+        # A schedule with no tiles has room for everything, and has not tried to cut a scan.
+        if op.bodies and not (op.loop and (is_stack(op) or schedule.choice.tiles is None)):
+            return f"it is stepped whole, since the {op.name} that reads it cannot be cut"
+        if op.name in ("concatenate", "stack") and len(weights) > 1:
+            return "the loss joins it to other weights before it uses them"
+    return None

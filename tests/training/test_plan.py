@@ -1,0 +1,214 @@
+"""What the planner chooses, and whether `plan` tells the truth. Most of these compile nothing."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+
+import optx_safe as ox
+from benchmarks.plain_llama import LLAMA_3B, LLAMA_8B, Llama
+from examples.llama import Config
+from tests.helpers import needs_jax
+from tests.training.steps import (
+    TX,
+    blocks,
+    compiled_peak,
+    error,
+    l2,
+    layer,
+    plan_of,
+    scanned,
+    shape,
+)
+
+MATRIX = 4 * 256 * 256
+LIST, STACK = [shape(256, 256)] * 24, shape(24, 256, 256)
+
+
+def listed(params, x):
+    return error(blocks(params, x))
+
+
+def stacked(params, x):
+    return error(scanned(params, x))
+
+
+def temporaries(plan):
+    return plan.peak_bytes - plan.held_bytes
+
+
+def test_it_takes_shapes_and_shows_names_as_text():
+    def tied(params, x):
+        return error(blocks(params["<b>"], x) @ params["<b>"][0])
+
+    plan = plan_of(TX, tied, {"<b>": [shape(2048, 2048)] * 8}, shape(2, 2048))
+    assert isinstance(plan, ox.Plan) and len(plan.pieces) == 9
+    assert 0 < plan.held_bytes - 16 * 4 * 2048**2 < 20_000
+    assert "<b>/0: it is used from piece 1 to piece 9" in str(plan)
+    assert "<svg" in plan._repr_html_() and "<b>" not in plan._repr_html_()
+
+
+def test_it_counts_the_arguments_after_the_batch():
+    plan = plan_of(TX, lambda w, x, base: listed([w, *base], x), LIST[0], shape(2, 256), LIST)
+    assert plan.held_bytes > 26 * MATRIX
+
+
+@pytest.mark.parametrize(("loss", "params"), [(listed, LIST), (stacked, STACK)])
+def test_short_rows_go_piece_by_piece_and_long_ones_one_micro_batch_at_a_time(loss, params):
+    short = plan_of(TX, loss, params, shape(16, 256), count=16)
+    assert temporaries(short) < 8 * MATRIX and short.work > 2
+    # All checkpoints of all micro-batches would be 24 * 16 * 4 matrices.
+    long = plan_of(TX, loss, params, shape(16 * 1024, 256), count=16)
+    assert temporaries(long) < (24 + 24 * 4 + 40) * MATRIX and long.work < 1.4
+
+
+@pytest.mark.parametrize(("loss", "params"), [(listed, LIST), (stacked, STACK)])
+def test_between_the_two_it_splits_the_depth_into_groups(loss, params):
+    wide = jax.tree.map(lambda x: shape(*x.shape[:-2], 2048, 2048), params)
+    plan = plan_of(TX, loss, wide, shape(32 * 64, 2048), count=32)
+    # The whole gradient is 24 matrices, and so are all checkpoints.
+    assert temporaries(plan) < 20 * 4 * 2048**2
+
+
+def test_more_memory_buys_less_work():
+    def plan(memory):
+        return plan_of(TX, listed, LIST, shape(64, 256), max_norm=1.0, memory=memory)
+
+    leanest = plan(None)
+    budgets = [leanest.peak_bytes + more * MATRIX for more in (0, 14, 27, 100)]
+    plans = [*map(plan, budgets)]
+    assert all(one.peak_bytes <= budget for one, budget in zip(plans, budgets, strict=True))
+    works = [one.work for one in plans]
+    assert works[0] > works[1] > works[2] >= works[3] == 1 and works[2] <= 4 / 3
+
+
+def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
+    with pytest.raises(ValueError, match=r"(?s)^train_step: `memory`.*Pass memory=") as caught:
+        plan_of(TX, listed, LIST, shape(64, 256), memory=10**6)
+    least = int(str(caught.value).split("memory=")[1].split()[0])
+    assert plan_of(TX, listed, LIST, shape(64, 256), memory=least).peak_bytes == least
+
+
+@pytest.mark.parametrize(
+    ("config", "rows", "tokens", "rank", "most"),
+    [
+        (LLAMA_3B, 1, 16_384, 0, 23),
+        pytest.param(LLAMA_8B, 1, 81_920, 0, 76, marks=pytest.mark.slow),
+        pytest.param(LLAMA_8B, 16, 4096, 16, 20, marks=pytest.mark.slow),
+    ],
+)
+def test_real_models_on_real_batches(config, rows, tokens, rank, most):
+    model, batch = Llama(config), shape(rows, tokens + 1, dtype="int32")
+    tx = ox.mixed_precision(ox.quantize_state(optax.adamw(1e-3)), residual_dtype="int8")
+    arguments = model.loss, model.shapes(), batch
+    if rank:
+        arguments = model.adapted_loss, model.adapter_shapes(rank), batch, model.shapes()
+    plan = plan_of(tx, *arguments, count=rows, max_norm=1.0)
+    # The goals are for an H100. This plan is for a CPU, which multiplies in float32.
+    assert not plan.whole and plan.peak_bytes < 1.1 * most * 1e9
+
+
+def recurrent(w, x):
+    return error(lax.scan(lambda h, row: (layer(h + row, w),) * 2, x[:, 0], x.swapaxes(0, 1))[1])
+
+
+def experts(params, x):
+    sizes = jnp.bincount(x.argmax(1) % 4, length=4)
+    for up, down in params:
+        x += lax.ragged_dot(jnp.tanh(lax.ragged_dot(x, up, sizes)), down, sizes)
+    return error(x)
+
+
+def convolved(kernel, x):
+    return jax.nn.relu(lax.conv_general_dilated(x, kernel, (1, 1), "SAME"))
+
+
+def resnet(params, x, wrap=lambda block: block):
+    for kernels in params:
+        x = wrap(lambda own, x: x + convolved(own[1], convolved(own[0], x)))(kernels, x)
+    return error(x)
+
+
+def u_net(params, x, wrap=lambda block: block):
+    skips, block = [], wrap(lambda own, x: convolved(own[1], convolved(own[0], x)))
+    for kernels in params[:3]:
+        skips.append(block(kernels, x))
+        x = skips[-1][:, :, ::2, ::2]
+    for kernels in params[3:]:
+        x = block(kernels, x.repeat(2, 2).repeat(2, 3) + skips.pop())
+    return error(x)
+
+
+def twice(params, x, wrap=lambda block: block):
+    def model(x):
+        return lax.scan(lambda x, w: (wrap(layer)(x, w), None), x, params)[0]
+
+    return error(model(x) - model(-x))
+
+
+def llama(params, rows, wrap=None, **options):
+    return Llama(SMALL_LLAMA, "float32", is_checkpointed=bool(wrap), **options).loss(params, rows)
+
+
+SMALL_LLAMA = Config(8192, 128, 512, 4, 4)
+KERNELS = [[shape(32, 32, 3, 3)] * 2] * 6
+MODELS = {
+    "attention": (llama, Llama(SMALL_LLAMA, "float32").shapes(), shape(1, 4097, dtype="int32"), 1),
+    "many micro-batches": (stacked, STACK, shape(16 * 512, 256), 16),
+    "rnn": (recurrent, shape(128, 128), shape(32, 1024, 128), 1),
+    "experts": (experts, [(shape(4, 64, 256), shape(4, 256, 64))] * 3, shape(2048, 64), 1),
+    "resnet": (resnet, KERNELS, shape(8, 32, 32, 32), 1),
+    "u-net": (u_net, KERNELS, shape(8, 32, 64, 64), 2),
+    "scanned twice": (twice, STACK, shape(128, 256), 1),
+    "l2": (lambda p, x: stacked(p, x) + l2(p), STACK, shape(2, 256), 2),
+}
+
+
+@functools.cache
+def peaks(name):
+    loss, params, batch, count = MODELS[name]
+    step = ox.train_step(TX, loss, count=count, max_norm=1.0)
+    arguments = params, jax.eval_shape(TX.init, params), batch
+    return step.plan(*arguments).peak_bytes, compiled_peak(step, *arguments)
+
+
+@needs_jax("0.10.2")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_plan_errs_high_on_temporaries(name):
+    planned, compiled = peaks(name)
+    assert 0.97 * compiled <= planned < 2 * compiled
+
+
+@needs_jax("0.10.2")
+@pytest.mark.parametrize("name", ["attention", "resnet", "u-net", "scanned twice"])
+def test_temporaries_are_at_most_those_of_an_ordinary_step_with_checkpoints(name):
+    loss, params, batch, count = MODELS[name]
+    tx = optax.chain(optax.clip_by_global_norm(1.0), TX)
+
+    def ordinary(params, state, batch):
+        own = functools.partial(loss, wrap=jax.checkpoint)
+        grads = (
+            jax.grad(own)(params, batch)
+            if count == 1
+            else ox.microbatched_grad(own, count)(params, batch)[1]
+        )
+        updates, state = tx.update(grads, state)
+        return optax.apply_updates(params, updates), state
+
+    assert peaks(name)[1] <= 1.05 * compiled_peak(
+        ordinary, params, jax.eval_shape(tx.init, params), batch
+    )
+
+
+@needs_jax("0.10.2")
+@pytest.mark.parametrize("settings", [{"skip_nonfinite": False}, {"count": 2, "max_norm": 1.0}])
+@pytest.mark.parametrize(
+    ("model", "params"), [(lambda p, x: blocks(p, x) * blocks(p, -x), LIST[:12]), (scanned, STACK)]
+)
+def test_temporaries_are_those_of_a_few_layers(model, params, settings):
+    step = ox.train_step(TX, lambda p, x: error(model(p, x) + l2(p)), **settings)
+    arguments = params, jax.eval_shape(TX.init, params), shape(2, 256)
+    assert compiled_peak(step, *arguments) - step.plan(*arguments).held_bytes < 6 * MATRIX

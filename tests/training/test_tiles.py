@@ -1,0 +1,130 @@
+"""Large values in tiles: the same result, whatever the loss and the length."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from optx_safe._engine import planner
+from tests.helpers import random_like
+from tests.training.steps import TX, assert_ordinary, error, plan_of, shape
+
+WORDS, SIZE = 211, 8  # A prime vocabulary, so that its last block is short.
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def preference(logits, labels):
+    chosen, rejected = cross_entropy(logits, labels).sum(1)
+    return -jax.nn.log_sigmoid(0.1 * (rejected - chosen))
+
+
+def by_numbered_rows(logits, labels):
+    flat = jax.nn.log_softmax(logits.reshape(-1, logits.shape[-1]))
+    return -flat[jnp.arange(labels.size), labels.ravel()].mean()
+
+
+def smoothed(logits, labels):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), 0.1)
+    return optax.softmax_cross_entropy(logits, targets).mean()
+
+
+HEADS = {
+    "masked": lambda z, y: cross_entropy(z, y).mean(where=y % 3 > 0),
+    "capped, with a z-loss": lambda z, y: jnp.mean(
+        cross_entropy(5 * jnp.tanh(z / 5), y) + 0.01 * jax.nn.logsumexp(z, -1) ** 2
+    ),
+    "flattened": lambda z, y: cross_entropy(z.reshape(-1, z.shape[-1]), y.ravel()).mean(),
+    "shifted": lambda z, y: cross_entropy(z[:, :-1], y[:, 1:]).mean(),
+    "numbered rows": by_numbered_rows,
+    "smoothed": smoothed,
+    "preference": preference,
+}
+
+
+def by_hand(q, k, v):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 2
+    scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -1e9)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+def with_a_window(q, k, v):
+    distance = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    weights = jnp.exp(jnp.tanh(q @ k.mT) - 0.1 * jnp.abs(distance)) * (jnp.abs(distance) < 9)
+    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
+
+
+ATTENTIONS = {
+    "JAX's, with grouped heads": lambda q, k, v: jax.nn.dot_product_attention(
+        q, k[:, :, :1], v[:, :, :1], is_causal=True
+    ),
+    "by hand": by_hand,
+    "with a window": with_a_window,
+}
+
+
+def language_model(head, attention=None):
+    def block(x, w):
+        if attention:
+            q, k, v = (jnp.tanh(x @ own).reshape(*x.shape[:2], 2, -1) for own in w["attention"])
+            x += attention(q, k, v).reshape(x.shape)
+        return x + (jax.nn.silu(x @ w["gate"]) * (x @ w["up"])) @ w["down"], None
+
+    def loss(params, tokens):
+        x, _ = jax.lax.scan(block, params["table"][tokens], params["layers"])
+        return head(x @ params["table"].T, jnp.roll(tokens, 1, 1))
+
+    return loss
+
+
+def shapes(words, size, hidden):
+    mlp = {"gate": shape(2, size, hidden), "up": shape(2, size, hidden)}
+    layers = mlp | {"down": shape(2, hidden, size), "attention": [shape(2, size, size)] * 3}
+    return {"table": shape(words, size), "layers": layers}
+
+
+PARAMS = random_like(jax.tree.map(jnp.zeros_like, shapes(WORDS, SIZE, 64)), 0, 0.2)
+TOKENS = jnp.asarray(np.random.default_rng(0).integers(0, WORDS, (4, 37)))
+CASES = {name: language_model(head) for name, head in HEADS.items()}
+CASES |= {name: language_model(HEADS["masked"], own) for name, own in ATTENTIONS.items()}
+QUICK = ("flattened", "preference", "JAX's, with grouped heads")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in CASES]
+)
+def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
+    monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**10)
+    assert plan_of(TX, CASES[name], PARAMS, TOKENS, count=2).work > 2  # So they were used.
+    assert_ordinary(TX, CASES[name], PARAMS, TOKENS, count=2, max_norm=0.5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_large_value_is_held_whole(name):
+    rows, length, words = 2, 8191, 50_257
+    plan = plan_of(TX, CASES[name], shapes(words, 64, 256), shape(rows, length, dtype="int32"))
+    assert not plan.whole
+    assert plan.peak_bytes - plan.held_bytes < 4 * rows * length * words / 8
+
+
+def test_a_tied_tables_gradient_is_never_whole():
+    params = shapes(128_256, 1024, 256)
+    plan = plan_of(TX, CASES["masked"], params, shape(4, 512, dtype="int32"), count=4)
+    assert not plan.late and plan.peak_bytes - plan.held_bytes < 4 * params["table"].size * 0.7
+
+
+def test_the_plan_names_what_stays_whole():
+    def transformed(w, x):
+        return error(jnp.fft.rfft(x @ w).real)
+
+    (kind, reason), *_ = plan_of(TX, transformed, shape(64, 8192), shape(8192, 64)).whole
+    assert kind == "float32[8192,8192]" and "fft" in reason
+
+
+def test_a_small_model_is_not_tiled():
+    loss = CASES["by hand"]
+    assert plan_of(TX, loss, PARAMS, TOKENS, skip_nonfinite=False).work <= 4 / 3
