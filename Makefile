@@ -21,7 +21,7 @@ demo: $(VENV)/.has-demo
 
 finetune: $(VENV)/.has-finetune
 	@$(BIN)/python examples/finetune.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),--text '$(TEXT)') \
-		$(if $(STEPS),--steps '$(STEPS)') $(if $(OUT),--out '$(OUT)')
+		$(if $(STEPS),--steps '$(STEPS)') $(if $(OUT),--out '$(OUT)') $(ARGS)
 
 # Flax 0.12.12 cannot import NNX on a later JAX.
 $(addprefix $(VENV)/.has-,test bench notebooks lab): PINS ?= 'jax<0.12.2'

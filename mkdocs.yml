@@ -11,6 +11,8 @@ nav:
   - migrating.md
   - accumulation.md
   - train-step.md
+  - moving-to-train-step.md
+  - planning.md
   - half-precision.md
   - 8-bit-state.md
   - memory.md

@@ -9,6 +9,7 @@ from benchmarks import (
     half_precision,
     headlines,
     pages,
+    real_batches,
     real_gradients,
     recipes,
     scaling,
@@ -26,6 +27,8 @@ def main() -> None:
         "any-model": any_model.peaks,
         "direct-call": any_model.direct_call,
         "whole-steps": whole_step.times,
+        "long-rows": real_batches.long_rows,
+        "tiles": real_batches.tiles,
         "held": recipes.held_by_optimizer,
         "real-gradients": real_gradients.run,
         "training": training.run,
@@ -39,13 +42,13 @@ def main() -> None:
         "finetuning": lambda: finetuning.run(arguments.write),
         "smol-1.7b": finetuning.largest,
         "memory": headlines.memory,
+        "measured": headlines.measured,
         "comparison": headlines.comparison,
         "speed": headlines.speed,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(tables)}; all by default")
     parser.add_argument("--write", action="store_true", help="update the pages under docs/")
-    parser.add_argument("--suffix", default="", help="write to the table NAME + this")
     parser.add_argument(
         "--data",
         type=Path,
@@ -62,7 +65,7 @@ def main() -> None:
         text = tables[name]()
         print(f"## {name}\n\n{text}\n", flush=True)
         if arguments.write:
-            pages.publish(name + arguments.suffix, text)
+            pages.publish(name, text)
 
 
 if __name__ == "__main__":

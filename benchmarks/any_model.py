@@ -161,7 +161,7 @@ def _real_run(is_ours: bool) -> dict[str, float]:
     state = jax.block_until_ready(tx.init(params))
     rows, seconds = rng.integers(0, _DEEP.vocab_size, (4, 129)), []
     step = (
-        optx_safe.train_step(tx, model.loss, donate=True)
+        optx_safe.train_step(tx, model.loss, donate=True, skip_nonfinite=False)
         if is_ours
         else jax.jit(plain, donate_argnums=(0, 1))
     )

@@ -19,7 +19,7 @@ import optax
 from jax.experimental.topologies import get_topology_desc
 
 import optx_safe
-from benchmarks import any_model, pages, whole_step
+from benchmarks import any_model, pages, real_batches, whole_step
 from benchmarks.timing import ADAMW, PAIRS, STEPS, Shapes, compiled_step, eight_bits, weights
 
 # For each width, that of the keys and of the MLP: SmolLM2-135M, Qwen2-0.5B and Qwen2-7B.
@@ -151,6 +151,15 @@ def _steps(sharding: Any, misses: list[str]) -> str:
     return pages.table(["Step", "Temporaries", "Traffic"], rows)
 
 
+def _budgets(sharding: Any, write: bool) -> str:
+    table, curves = real_batches.budgets(sharding, **_OPTIONS)
+    if write:
+        from benchmarks import plot  # Only this needs matplotlib.
+
+        plot.peak_against_work(curves, pages.DOCS / "budgets.png")
+    return table
+
+
 def main() -> None:
     device = get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
@@ -164,6 +173,8 @@ def main() -> None:
             [next(iter(any_model.CASES))], sharding, **_OPTIONS
         ),
         "h100-direct": lambda: any_model.direct_peak(seven_billion, 1024, sharding, **_OPTIONS),
+        "h100-batches": lambda: real_batches.peak_table(sharding, **_OPTIONS),
+        "h100-budgets": lambda: _budgets(sharding, arguments.write),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=tables, help="all by default")

@@ -19,17 +19,23 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
 
 
 def memory() -> str:
-    llama = "NNX Llama, a list of 8 blocks"
-    models = [
-        (llama, "H100", "h100-any-model"),
-        (llama, "CPU", "any-model"),
-        ("Linen encoder-decoder, two scans on axis 0", "CPU", "any-model"),
-        ("NNX Llama, half of it a tied table", "CPU", "any-model"),
-    ]
-    columns, rows = ["`train_step`", "Float32 Optax"], []
-    for model, device, table in models:
-        rows.append([model, device, *(_column(table, key, Model=model)[0] for key in columns)])
-    return pages.table(["Peak, bytes a weight", "Compiled for", *columns], rows, 2)
+    columns = ["Model, rows x tokens", "`train_step`", "Float32 Optax"]
+    rows = [[row[key] for key in columns] for row in pages.read("h100-batches")]
+    return pages.table(["Peak in GB; rows x tokens", *columns[1:]], rows)
+
+
+def measured() -> str:
+    runs = {
+        "A Llama of 44M weights, 4,096 tokens": "long-rows",
+        "A Llama of 0.23B weights, 512 tokens, no clipping": "direct-call",
+    }
+    rows = []
+    for label, table in runs.items():
+        ratios = [row["Ratio"] for row in pages.read(table)]
+        rows.append([label, ratios[0], ratios[-1]])
+    return pages.table(
+        ["`train_step` over float32 Optax", "The process's peak", "A step's time"], rows
+    )
 
 
 def comparison() -> str:

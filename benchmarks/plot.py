@@ -45,3 +45,15 @@ def loss_curves(curves: Mapping[str, Sequence[float]], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=120)
+
+
+def peak_against_work(curves: Mapping[str, Sequence[tuple[float, float]]], path: Path) -> None:
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for (label, points), color in zip(curves.items(), ("#0072b2", "#e69f00"), strict=True):
+        peaks, works = zip(*sorted(points), strict=True)
+        axes.step(peaks, works, "o-", where="post", color=color, label=label)
+    axes.set(xlabel="Planned peak, GB", ylabel="Work, over one plain gradient's", ylim=(0.9, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)

@@ -21,9 +21,11 @@ LLAMA_60M = llama.Config(8192, 512, 1536, 15, 8)
 
 class Recipe(NamedTuple):
     rounding: dict[str, Any] | None  # `None` is float32 Optax.
-    step: str  # "ordinary", "train_step" or "layerwise_step".
+    step: str  # "ordinary" or "train_step".
     parts: int  # Micro-batches.
     clips: bool
+    skip_nonfinite: bool = True
+    memory: int | None = None
 
     @property
     def dtype(self) -> str:
@@ -35,7 +37,6 @@ RECIPES = {
     "Float32 Optax": Recipe(None, "ordinary", 4, True),
     "Int8 residual, ordinary step": Recipe(_INT8, "ordinary", 4, True),
     "Int8 residual, `train_step`": Recipe(_INT8, "train_step", 4, True),
-    "Int8 residual, `layerwise_step`": Recipe(_INT8, "layerwise_step", 4, True),
     "Float32 Optax, one batch, no clipping": Recipe(None, "ordinary", 1, False),
     "Int8 residual, `train_step`, one batch, no clipping": Recipe(_INT8, "train_step", 1, False),
     "Stochastic, `train_step`, one batch, no clipping": Recipe(_STOCHASTIC, "train_step", 1, False),
@@ -49,18 +50,19 @@ def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
     if recipe.rounding is not None:
         summed = {"grad_dtype": "float32"} if recipe.parts > 1 else {}
         tx = eight_bits(tx, **recipe.rounding, **summed)
-    before, layer, after, loss = (
-        functools.partial(f, config=config)
-        for f in (llama.before, llama.layer, llama.after, llama.loss)
-    )
+    loss = functools.partial(llama.loss, config=config)
 
     def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
-        settings: Any = {"count": recipe.parts, "max_norm": 1.0 if recipe.clips else None}
         if recipe.step == "train_step":
-            return optx_safe.train_step(tx, loss, **settings)(params, state, rows)[:2]
-        if recipe.step == "layerwise_step":
-            whole = optx_safe.layerwise_step(tx, before, layer, after, **settings)
-            return whole(params, state, rows)[:2]
+            ours = optx_safe.train_step(
+                tx,
+                loss,
+                count=recipe.parts,
+                max_norm=1.0 if recipe.clips else None,
+                memory=recipe.memory,
+                skip_nonfinite=recipe.skip_nonfinite,
+            )
+            return ours(params, state, rows)[:2]
         if recipe.parts > 1:
             return advance(
                 tx, params, state, optx_safe.microbatched_grad(loss, recipe.parts)(params, rows)[1]
@@ -128,7 +130,9 @@ def times() -> str:
         "Float32 Optax": Recipe(None, "ordinary", 1, False),
         "Int8 residual, ordinary step": Recipe(_INT8, "ordinary", 1, False),
         "Int8 residual, `train_step`": Recipe(_INT8, "train_step", 1, False),
-        "The same with `max_norm`": Recipe(_INT8, "train_step", 1, True),
+        "With `skip_nonfinite=False`": Recipe(_INT8, "train_step", 1, False, skip_nonfinite=False),
+        "With `max_norm`": Recipe(_INT8, "train_step", 1, True),
+        "With `max_norm` and ample `memory`": Recipe(_INT8, "train_step", 1, True, memory=10**12),
     }
     ms = interleaved({name: runner(recipe) for name, recipe in recipes.items()}, rounds=5)
     rows = [[name, f"{t / 1e3:.2f}", f"{t / ms['Float32 Optax']:.2f}"] for name, t in ms.items()]

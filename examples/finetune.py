@@ -1,4 +1,4 @@
-"""Fine-tunes a GPT-2 or Llama model in about 5 bytes a weight. Run it again to resume."""
+"""Fine-tunes a GPT-2 or Llama model with `train_step`. Run it again to resume."""
 
 import argparse
 import functools
@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import finetune_files as files
 import gpt2
@@ -24,10 +24,25 @@ from tqdm import tqdm
 
 import optx_safe
 
-LENGTH, BATCH, MICRO_BATCHES, HELD_OUT, PEAK_RATE, SAVE_EVERY = 128, 4, 2, 16, 1e-4, 10
+HELD_OUT, PEAK_RATE, SAVE_EVERY = 16, 1e-4, 10
 
 
-def recipe(model: Model, steps: int, plain: bool, is_older: bool) -> tuple[Any, Callable[..., Any]]:
+class Batches(NamedTuple):
+    length: int = 128  # In tokens. A model that has fewer positions gets shorter rows.
+    rows: int = 4
+    micro_batches: int = 2
+    memory: int | None = None  # The step's budget, in bytes.
+
+    def settings(self) -> dict[str, int | None]:
+        """What a resumed run must repeat. A default is `None`, as in runs that had no choice."""
+        names = {"length": "length", "rows": "batch", "micro_batches": "number of micro-batches"}
+        own, usual = self._asdict(), self._field_defaults
+        return {name: None if own[key] == usual[key] else own[key] for key, name in names.items()}
+
+
+def recipe(
+    model: Model, steps: int, plain: bool, is_older: bool, batches: Batches
+) -> tuple[Any, Callable[..., Any]]:
     """The optimizer, and a step that returns the parameters, the state and what to log."""
     rate = optax.warmup_cosine_decay_schedule(PEAK_RATE / 10, PEAK_RATE, steps // 10, steps)
     adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.01))(rate)
@@ -39,7 +54,13 @@ def recipe(model: Model, steps: int, plain: bool, is_older: bool) -> tuple[Any, 
     if not plain and not (is_older and model.family is gpt2):
         tx = halved(optx_safe.quantize_state(adamw))
         return tx, optx_safe.train_step(
-            tx, loss, count=MICRO_BATCHES, weight=gpt2.targets, max_norm=1.0, donate=True
+            tx,
+            loss,
+            count=batches.micro_batches,
+            weight=gpt2.targets,
+            max_norm=1.0,
+            donate=True,
+            memory=batches.memory,
         )
 
     tx = optax.chain(optax.snapshot("norm", optax.tree.norm), optax.clip_by_global_norm(1.0), adamw)
@@ -48,9 +69,8 @@ def recipe(model: Model, steps: int, plain: bool, is_older: bool) -> tuple[Any, 
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, Any]]:
-        value, grads = optx_safe.microbatched_grad(loss, MICRO_BATCHES, weight=gpt2.targets)(
-            params, batch
-        )
+        gradient = optx_safe.microbatched_grad(loss, batches.micro_batches, weight=gpt2.targets)
+        value, grads = gradient(params, batch)
         updates, state = tx.update(grads, state, params)
         return optx_safe.apply_updates(params, updates), state, {"loss": value}
 
@@ -58,7 +78,7 @@ def recipe(model: Model, steps: int, plain: bool, is_older: bool) -> tuple[Any, 
 
 
 def held_out_loss(model: Model, rows: files.Rows) -> float:
-    parts = rows.reshape(-1, BATCH, rows.shape[1])
+    parts = rows[:, None]  # One row at a time, since rows may be long.
 
     @jax.jit
     def mean(weights: Any) -> jax.Array:
@@ -90,9 +110,10 @@ def train(
     plain: bool,
     is_older: bool,
     save_every: int,
+    batches: Batches,
 ) -> tuple[Any, Any]:
     """The parameters, and as much of the state as `full_precision` needs."""
-    tx, step = recipe(model, steps, plain, is_older)
+    tx, step = recipe(model, steps, plain, is_older, batches)
 
     def start(weights: Any) -> tuple[Any, Any]:
         params = optax.tree.cast(weights, jnp.float32 if plain else jnp.bfloat16)
@@ -121,7 +142,8 @@ def train(
         bar = tqdm(range(done + 1, steps + 1), initial=done, total=steps)
         for i in bar:
             # A batch depends on its step alone, so a resumed run sees the same ones.
-            batch, began = np.random.default_rng(i).choice(rows, BATCH, replace=False), time.time()
+            batch = np.random.default_rng(i).choice(rows, batches.rows, replace=False)
+            began = time.time()
             params, state, info = step(params, state, batch)
             logged = {name: float(x) for name, x in (info | optx_safe.metrics(state)).items()}
             bar.set_postfix(logged)
@@ -146,8 +168,19 @@ def true_weights(params: Any, state: Any) -> Iterator[tuple[Any, jax.Array]]:
 
 
 def main(
-    model: str, text: Path | None, steps: int, out: Path, plain: bool, save_every: int = SAVE_EVERY
+    model: str,
+    text: Path | None,
+    steps: int,
+    out: Path,
+    plain: bool,
+    save_every: int = SAVE_EVERY,
+    **shape: Any,
 ) -> None:
+    batches = Batches(**shape)
+    if min(batches[:3]) < 1 or batches.rows % batches.micro_batches:
+        sys.exit(
+            "The length and the batch must be above 0, and the micro-batches must divide the batch."
+        )
     if min(steps, save_every) < 1:
         sys.exit(f"The number of steps must be at least 1, got {min(steps, save_every)}.")
     content, saved = files.read_text(text), files.saved_settings(out)
@@ -157,27 +190,30 @@ def main(
     source = open_model(model, trust_tying=is_older)
     digest = hashlib.sha256(content.encode()).hexdigest()
     settings = {"model": model, "text": digest, "number of steps": steps, "precision": plain}
+    settings |= batches.settings()
     if not by_line:
         settings["copy of the model"] = source.digest()
     if not is_older:
         settings["tying"] = source.config.tie_word_embeddings
 
-    length = min(LENGTH, source.config.max_position_embeddings) + 1
+    length = min(batches.length, source.config.max_position_embeddings) + 1
     rows = files.packed_rows(content, source.tokenizer, length, by_line)
-    if len(rows) < 2 * BATCH:
+    if len(rows) < 2 * batches.rows:
         sys.exit(
-            f"The text is too short: it fills {len(rows)} rows of tokens, and needs {2 * BATCH}."
+            f"The text is too short: it fills {len(rows)} rows of tokens, and needs {2 * batches.rows}."
         )
     if rows.max() >= source.config.vocab_size:
         sys.exit(f"The tokenizer gives token {rows.max()}, which {model} has no row for.")
     rows = np.random.default_rng(0).permutation(rows)
-    held_out, rows = np.split(rows, [min(HELD_OUT, max(BATCH, len(rows) // (5 * BATCH) * BATCH))])
+    a_fifth = max(1, len(rows) // (5 * batches.rows)) * batches.rows
+    held_out, rows = np.split(rows, [min(HELD_OUT, a_fifth)])
     files.claim(out, settings)
 
     before, unfinished = held_out_loss(source, held_out), out / "model.partial"
     shutil.rmtree(unfinished, ignore_errors=True)
     source.export(
-        true_weights(*train(source, rows, steps, out, plain, is_older, save_every)), unfinished
+        true_weights(*train(source, rows, steps, out, plain, is_older, save_every, batches)),
+        unfinished,
     )
     after = held_out_loss(open_model(str(unfinished)), held_out)
     if not math.isfinite(after):
@@ -196,5 +232,10 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder for results")
     parser.add_argument("--save-every", type=int, default=SAVE_EVERY, help="steps between saves")
+    usual = Batches()
+    parser.add_argument("--length", type=int, default=usual.length, help="tokens in a row")
+    parser.add_argument("--batch", type=int, default=usual.rows, dest="rows", help="rows in a step")
+    parser.add_argument("--micro-batches", type=int, default=usual.micro_batches)
+    parser.add_argument("--memory", type=lambda gb: int(float(gb) * 1e9), help="a budget, in GB")
     parser.add_argument("--plain", action="store_true", help="use float32 Optax, for comparison")
     main(**vars(parser.parse_args()))

@@ -14,7 +14,10 @@ ARCHITECTURE = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),  # One function.
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
+    "is_causal": (True,),
+    "auto_map": (None,),  # It names code of the model's own.
 }
+UNUSED = (".attn.bias", ".attn.masked_bias")  # Older files store the causal mask.
 TABLE, HEAD = "transformer.wte.weight", "lm_head.weight"  # In the files.
 
 

@@ -21,7 +21,10 @@ ARCHITECTURE = {
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1.0,),
     "quantization_config": (None,),
+    "is_causal": (True,),
+    "auto_map": (None,),  # It names code of the model's own.
 }
+UNUSED = ("rotary_emb.inv_freq",)  # Older files store what can be computed.
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # In the files.
 
 
@@ -111,7 +114,7 @@ def _norm(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
 
 
 def _rates(config: Config) -> jax.Array:
-    rates = config.rope_theta ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
+    rates = float(config.rope_theta) ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
     if config.rope_scaling is None:
         return rates
     factor, fading = config.rope_scaling
@@ -126,9 +129,7 @@ def _rotated(x: jax.Array, config: Config) -> jax.Array:
 
 
 def before(params: Params, rows: jax.Array, config: Config) -> jax.Array:
-    # Widened first, or JAX would sum the gradient of a frequent token in bfloat16.
-    table = params["model.embed_tokens"]
-    return table.astype(jnp.float32)[jnp.maximum(rows[:, :-1], 0)].astype(table.dtype)
+    return params["model.embed_tokens"][jnp.maximum(rows[:, :-1], 0)]
 
 
 def layer(w: Params, x: jax.Array, rows: jax.Array, config: Config) -> jax.Array:

@@ -179,6 +179,10 @@ def _needed_tensors(model: Model, stored: dict[str, Tensor]) -> dict[str, Tensor
             tensors[name] = stored[name]
             if (found := stored[name].shape) != wanted:
                 raise ValueError(f"{name} has shape {found}, and config.json says {wanted}")
+    known = {tensor.key for tensor in tensors.values()} | {model.family.HEAD}
+    for key in sorted({tensor.key for tensor in stored.values()} - known):
+        if not key.endswith(model.family.UNUSED):
+            raise ValueError(f"its files have {key}, which this example does not compute with")
     return tensors
 
 

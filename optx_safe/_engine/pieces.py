@@ -204,11 +204,15 @@ class Pieces:
         earlier = ops[: ops.index(stack)]
         effects = [var for op in earlier if op.has_effects for var in op.inputs]
         needed = closed(earlier, ()).sources([stack.inputs, effects])
+        constants = closed(earlier, ()).sources(
+            [x for x in stack.inputs if x in self._constant_views]
+        )
         constant, varying = [], []
         for op in earlier:
-            if op.has_effects or not needed.isdisjoint(op.outputs):
-                is_constant = bool(op.outputs) and op.outputs[0] in self._constant_views
-                (constant if is_constant else varying).append(op)
+            if not constants.isdisjoint(op.outputs):
+                constant.append(op)
+            elif op.has_effects or not needed.isdisjoint(op.outputs):
+                varying.append(op)
         return [(constant, True), (varying, False), ([stack], False)]
 
     @functools.cached_property

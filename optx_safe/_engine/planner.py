@@ -51,6 +51,8 @@ class Planner:
         for choice in itertools.chain(self._lean_choices(), self._fast_choices()):
             self._found.append(self._costed(choice))
         fitting = [one for one in self._found if one.peak <= self._limit()]
+        if self._memory is None:  # It must save a larger share of the work than it adds of memory.
+            return min(fitting, key=lambda one: [amount * one.peak for amount in one.work])
         return min(fitting, key=lambda one: (one.work, one.peak), default=self._leanest())
 
     def _leanest(self) -> Costed:

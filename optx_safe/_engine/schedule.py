@@ -24,7 +24,7 @@ from optx_safe._ir.rules import rule_of
 
 Unit = Sequence[Stage]  # The stages of one task.
 # A leaf is stepped in blocks if it has at least so many weights, and this share of them all.
-_LARGE, _LARGE_SHARE = 2**20, 1 / 50
+_LARGE, _LARGE_SHARE = 2**20, 1 / 64
 _NOT_BY_ROWS = "it is stepped whole, since the optimizer does not treat each layer alone"
 _NO_ROWS = "all layers of the stack share it"
 

@@ -71,13 +71,11 @@ class Ownership:
         """Whether it starts a sum over the leaves from zero, or adds one more leaf to such a sum."""
         if op.name not in _FOLDS or own.size > _FOLDED_SIZE:
             return False
-        for var in op.inputs:
-            is_reduced = own.size < self.owners[own].size
-            if op.name == "add" and is_reduced and np.array_equal(var.literal, 0):
-                return True
-            if var not in self.owners and self.pass_of(var) > self.pass_of(own):
-                return True
-        return False
+        is_reduced = own.size < self.owners[own].size
+        if op.name == "add" and is_reduced and np.array_equal(op.inputs[0].literal, 0):
+            return True
+        shared = [var for var in op.inputs if var not in self.owners]
+        return any(self.pass_of(var) > self.pass_of(own) for var in shared)
 
 
 class Job(NamedTuple):

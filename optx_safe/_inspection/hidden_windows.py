@@ -2,18 +2,24 @@
 
 import numpy as np
 
+from optx_safe._ir.building import is_zeros
 from optx_safe._ir.program import Op, Program, Var
 
 
-def cleared_by_a_remainder(graph: Program, old: list[Var]) -> set[Var]:
-    """The arrays of the `old` state that a test such as `count % k == 0` multiplies or selects."""
+def cleared_by_a_remainder(graph: Program, old: list[Var], or_replaced: bool = True) -> set[Var]:
+    """The arrays of the `old` state that a test such as `count % k == 0` multiplies or selects.
+
+    Without `or_replaced`, a select counts only if it may choose zeros. GaLore's chooses a new basis.
+    """
     remainders = [op.outputs for op in graph.ops if op.name == "rem"]
     periodic = graph.reached(remainders, _on_scalars)
     tests = [op.outputs[0] for op in graph.ops if op.name in ("eq", "ne")]
     gates = graph.reached(list(periodic.intersection(tests)), _on_scalars)
     gated = set()
     for op in graph.ops:
-        if op.name in ("mul", "select_n") and not gates.isdisjoint(op.inputs):
+        if op.name not in ("mul", "select_n") or gates.isdisjoint(op.inputs):
+            continue
+        if or_replaced or op.name == "mul" or any(is_zeros(var, graph) for var in op.inputs[1:]):
             gated.update(op.inputs)
     return gated & set(old) - gates
 

@@ -38,7 +38,7 @@ def of_leaves(traced: TracedUpdate) -> Leaves:
     flow = traced.dataflow("down to kernels")
     owners = _owners(flow, ownership.owners(traced.grads, traced.state))
 
-    sums = hidden_windows.cleared_by_a_remainder(flow.graph, flow.old)
+    sums = hidden_windows.cleared_by_a_remainder(flow.graph, flow.old, or_replaced=False)
     sums |= hidden_windows.cleared_by_a_count(flow.graph, flow.old, flow.new)
     windowed = {owner for var, owner in _owned_inputs(flow, owners) if var in sums}
     index = {path: i for i, path in enumerate(key_paths(traced.grads))}

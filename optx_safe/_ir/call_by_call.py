@@ -13,21 +13,27 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optx_safe._ir.evaluation import read, run
+from optx_safe._base.dtypes import is_traced
+from optx_safe._ir.evaluation import one_by_one, read, run
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.tracing import with_its_bodies
 
 
 @dataclasses.dataclass
 class _Kind:
     """Stands for all operations that are equal. The traces of the others can then be freed."""
 
-    run: Callable[..., Sequence[Any]]
+    op: Op
     jitted: dict[Hashable, Callable[..., Sequence[Any]]] = dataclasses.field(default_factory=dict)
 
     def compiled(self, donate: Sequence[int], shardings: Sequence[Any]) -> Callable[..., Any]:
         def task(*inputs: Any) -> tuple[Any, ...]:
-            return tuple(self.run(*inputs))
+            if inputs and not any(
+                map(is_traced, inputs)
+            ):  # JAX is looking for the source of a NaN.
+                return tuple(one_by_one(with_its_bodies(self.op), *inputs))
+            return tuple(run(self.op, *inputs))
 
         if (donate, shardings) not in self.jitted:
             layout: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
@@ -72,7 +78,7 @@ class Kinds:
     def of(self, op: Op) -> _Kind:
         assert op.equation is not None
         fingerprint = self._fingerprints.of_call(op.equation)
-        return self._known.setdefault(fingerprint, _Kind(functools.partial(run, op)))
+        return self._known.setdefault(fingerprint, _Kind(op))
 
 
 class CallByCall:

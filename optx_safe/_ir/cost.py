@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import jax
 
-from optx_safe._base.dtypes import is_half
+from optx_safe._base.dtypes import is_half, is_trainable
 from optx_safe._ir.platforms import branch_for, platform_of
-from optx_safe._ir.program import Op, Program, Rows, Var, once_for_each_program
+from optx_safe._ir.program import Loop, Op, Program, Var, once_for_each_program
 from optx_safe._ir.rewriting import Inliner
 from optx_safe._ir.rules import rule_of
 from optx_safe._ir.turns import widens_to_slice
 
 _ALIGNMENT = 64  # Bytes.
+_MARGIN = 1.2  # XLA orders the operations of a task as it likes, and leaves gaps between buffers.
 
 
 class Work(NamedTuple):
@@ -57,6 +58,11 @@ def timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, in
 
     The program's inputs are not counted. An operation may overwrite those that are `donated`.
     """
+    for op, held, needs in _timeline(program, donated):
+        yield op, held, math.ceil(_MARGIN * needs)
+
+
+def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, int, int]]:
     stored = _stored(program)
     last_read = _last_reads(program, stored)
     held: dict[Var, int] = dict.fromkeys(donated, 0)
@@ -85,7 +91,7 @@ def _peak(program: Program, donated: frozenset[int]) -> int:
     outputs = inliner.inline(program, program.inputs)
     program = Program(program.inputs, inliner.ops, outputs)
     own = frozenset(program.inputs[i] for i in donated)
-    return max((held + needs for _, held, needs in timeline(program, own)), default=0)
+    return max((held + needs for _, held, needs in _timeline(program, own)), default=0)
 
 
 class _OnOnePlatform(Inliner):
@@ -102,7 +108,7 @@ class _OnOnePlatform(Inliner):
 def _inside(op: Op) -> int:
     """What an operation needs besides its inputs and its outputs."""
     if not op.bodies:
-        return _scratch(op)
+        return rule_of(op).scratch(op) + _widened_operands(op)
     offset = len(op.inputs) - len(op.bodies[0].inputs)
     donated = frozenset(position - offset for position in op.overwrites.values())
     if op.loop is None:
@@ -110,14 +116,53 @@ def _inside(op: Op) -> int:
         fresh = [var for i, var in enumerate(op.outputs) if i not in op.overwrites]
         return max(inside - sum(map(_buffer_bytes, fresh)), 0)
 
-    body, slices = op.bodies[0], 0
-    for outer, inner, rows in zip(op.inputs, body.inputs, op.loop.reads, strict=True):
-        if isinstance(rows, Rows):
-            slices += _buffer_bytes(inner) + widens_to_slice(outer) * _buffer_bytes(outer)
-    return slices + _peak(body, donated)
+    body, copies = op.bodies[0], 0
+    for outer, rows in zip(op.inputs, op.loop.reads, strict=True):
+        copies += _buffer_bytes(outer) if rows and widens_to_slice(outer) else 0
+    changing = [i for i, rows in enumerate(op.loop.reads) if rows or i in donated]
+    turn = _with_slices(body, op.loop)
+    return copies + _hoisted(body, tuple(changing)) + _peak(turn, donated - _sliced(op.loop))
 
 
-def _scratch(op: Op) -> int:
+def _sliced(loop: Loop) -> frozenset[int]:
+    return frozenset(i for i, rows in enumerate(loop.reads) if rows)
+
+
+@once_for_each_program
+def _with_slices(body: Program, loop: Loop) -> Program:
+    """With an operation for each copy of some rows.
+
+    A GPU takes rows when it needs them, and writes them back at once. A CPU may hold them all.
+    """
+    inputs = list(body.inputs)
+    slices = {inputs[i]: Op("dynamic_update_slice", [], [inputs[i]]) for i in _sliced(loop)}
+    for i in _sliced(loop):
+        inputs[i] = inputs[i].fresh()
+    if platform_of(body.inputs) == "cpu":
+        return Program(inputs, [*slices.values(), *body.ops], [*body.outputs, *slices])
+    written = {var for var, how in zip(body.outputs, loop.writes, strict=True) if how}
+    ops = []
+    for op in body.ops:
+        ops += [slices.pop(var) for var in op.inputs if var in slices]
+        ops.append(op)
+        if rows := [var for var in op.outputs if var in written]:
+            ops.append(Op("dynamic_update_slice", rows, []))
+    return Program(inputs, ops, [var for var in body.outputs if var not in written])
+
+
+@once_for_each_program
+def _hoisted(body: Program, changing: tuple[int, ...]) -> int:
+    """XLA moves out of a loop what is the same in each turn, unless it is larger than its sources."""
+    varying, found = body.reached([body.inputs[i] for i in changing]), 0
+    for op in body.ops:
+        for var in op.outputs:
+            is_invariant = var not in varying and var in _stored(body)
+            if is_invariant and var.nbytes <= sum(source.nbytes for source in op.inputs):
+                found += _buffer_bytes(var)
+    return found
+
+
+def _widened_operands(op: Op) -> int:
     """A CPU multiplies half precision in float32."""
     if not rule_of(op).flops(op) or platform_of(op.inputs) != "cpu":
         return 0
@@ -128,22 +173,26 @@ def _scratch(op: Op) -> int:
 def _stored(program: Program) -> frozenset[Var]:
     """The values that XLA is expected to write to memory, and not to fuse into their readers."""
     stored = set(program.outputs)
+    # Where there is no product, as in an update, a GPU computes a value again for each reader.
+    repeats = platform_of(program.inputs) != "cpu" and not work(program).flops
     for op in program.ops:
+        rule = rule_of(op)
         for var in op.outputs:
             readers = program.readers.get(var, ())
-            is_cheap = all(x.size < var.size for x in op.inputs) or rule_of(op).is_layout
-            if not (rule_of(op).fuses and all(map(_fuses_its_inputs, readers))) or (
-                len(set(readers)) > 1 and not is_cheap
-            ):
+            is_cheap = rule.is_layout or all(x.size < var.size for x in op.inputs)
+            is_repeated = repeats or is_cheap or not is_trainable(var.dtype)
+            is_fused = rule.fuses and all(_fuses(op, reader) for reader in readers)
+            if not is_fused or (len(set(readers)) > 1 and not is_repeated):
                 stored.add(var)
     return frozenset(stored)
 
 
-def _fuses_its_inputs(op: Op) -> bool:
-    """A CPU hands a plain reduction to a library, which reads from memory."""
-    if rule_of(op).reduction and not rule_of(op).flops(op):
-        return platform_of(op.inputs) != "cpu"
-    return rule_of(op).fuses or op.name in ("reduce", "accumulate")
+def _fuses(maker: Op, reader: Op) -> bool:
+    if reader.name == "dot_general":
+        return maker.name == "transpose" and len(maker.inputs[0].shape) == 2
+    if rule_of(reader).reduction:  # A CPU hands it to a library, which reads from memory.
+        return platform_of(reader.inputs) != "cpu"
+    return rule_of(reader).fuses or reader.name in ("reduce", "accumulate")
 
 
 def _buffers_of(op: Op, program: Program, stored: frozenset[Var]) -> set[Var]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from optx_safe._ir import fences, turns
-from optx_safe._ir.program import Op, Program, Var, once_for_each_program
+from optx_safe._ir.program import SMALL, Op, Program, Var, all_ops, once_for_each_program
 from optx_safe._ir.rules import rule_of
 
 Arrays = Sequence[Any]
@@ -52,6 +52,23 @@ def evaluate_apart(program: Program, *arguments: Any) -> list[Any]:
     return read(program.outputs, values)
 
 
+def one_by_one(op: Op, *inputs: Any) -> Arrays:
+    """Runs each primitive inside `op` by itself, so that `jax.debug_nans` can name one."""
+
+    def body(program: Program, *arguments: Any) -> Arrays:
+        values = dict(zip(program.inputs, arguments, strict=True))
+        for own in program.ops:
+            values.update(zip(own.outputs, one_by_one(own, *read(own.inputs, values)), strict=True))
+        return read(program.outputs, values)
+
+    bodies = [functools.partial(body, program) for program in op.bodies]
+    if op.loop:
+        return turns.run_loop(op, bodies, inputs, is_unrolled=True)
+    if rule_of(op).control == "cond":
+        return bodies[int(inputs[0])](*inputs[1:])
+    return bodies[0](*inputs) if rule_of(op).control == "call" else run(op, *inputs)
+
+
 def read(variables: Iterable[Var], values: Mapping[Var, Any]) -> list[Any]:
     return [values[var] if var.value is None else values.get(var, var.value) for var in variables]
 
@@ -75,7 +92,14 @@ def jitted(program: Program) -> Callable[..., Arrays]:
 
 @once_for_each_program
 def _fenced(program: Program, overwrites: tuple[tuple[int, int], ...]) -> Callable[..., Any]:
-    return fences.fenced(jitted(program), dict(overwrites))
+    starts_buffers = any(map(_starts_a_buffer, all_ops(program)))
+    return fences.fenced(jitted(program), dict(overwrites), starts_buffers)
+
+
+def _starts_a_buffer(op: Op) -> bool:
+    fresh = [var for i, var in enumerate(op.outputs) if i not in op.overwrites]
+    is_filled_first = op.loop or op.name in ("zeros", "scatter-add")
+    return bool(is_filled_first) and any(var.size > SMALL for var in fresh)
 
 
 def _named(op: Op) -> contextlib.AbstractContextManager[Any]:

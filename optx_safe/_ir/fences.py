@@ -1,9 +1,11 @@
 """Keeping XLA to an order of tasks.
 
 Left alone, XLA merges a value with its recomputation, and starts whatever is ready. So each task
-waits for a token from the one before. The GPU compiler respects an optimization barrier. The CPU's
-drops barriers before it schedules, so there each task is a conditional on the token. That is not
-used on a GPU, where a conditional makes the host wait.
+waits for a token from the one before. In general the task is a conditional on that token.
+
+On a GPU a conditional makes the host wait, and a barrier lasts through the scheduler, as it does not
+on a CPU. But a barrier holds back only what depends on the inputs: a buffer of zeros would be filled
+long before it is needed. So barriers serve only for a task that starts no such buffer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +26,9 @@ def first_token() -> jax.Array:
     return lax.optimization_barrier(jnp.asarray(True))
 
 
-def fenced(task: Callable[..., Arrays], overwrites: Mapping[int, int]) -> Callable[..., Any]:
+def fenced(
+    task: Callable[..., Arrays], overwrites: Mapping[int, int], starts_buffers: bool
+) -> Callable[..., Any]:
     """From a token and the inputs of a jitted `task` to the next token and its results."""
 
     def in_a_conditional(token: jax.Array, *inputs: Any) -> tuple[jax.Array, Arrays]:
@@ -44,7 +48,7 @@ def fenced(task: Callable[..., Arrays], overwrites: Mapping[int, int]) -> Callab
 
     @jax.jit
     def fence(token: jax.Array, *inputs: Any) -> tuple[jax.Array, Arrays]:
-        if jax.sharding.get_abstract_mesh().manual_axes:
+        if starts_buffers or jax.sharding.get_abstract_mesh().manual_axes:
             return in_a_conditional(token, *inputs)
         return lax.platform_dependent(
             token, *inputs, cuda=between_barriers, rocm=between_barriers, default=in_a_conditional

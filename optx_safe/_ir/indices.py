@@ -5,6 +5,7 @@ tile, for which it is out of range too, and so does what it always did.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,15 @@ def is_indexed(op: Op, axis: int) -> bool:
     return axis in indexed and axis in collapsed
 
 
-def on_a_tile(builder: Builder, op: Op, axis: int, start: Var, length: int) -> Var:
-    """Adds `op`, whose first operand has only some rows from `start` on. Returns its result."""
+def on_a_tile(builder: Builder, op: Op, axis: int, start: Var, shape: tuple[int, int, int]) -> Var:
+    """Adds `op`, whose first operand has only some rows from `start` on. Returns its result.
+
+    The whole `axis` is one of this `shape`, flattened. The rows are along the middle of the three.
+    """
     indexed, _, window_axes = _numbers(op)
     operand, indices, *updates = op.inputs
-    shift = functools.partial(_shifted, indexed.index(axis), operand.shape[axis], length)
+    size = operand.shape[axis] // (shape[0] * shape[2])
+    shift = functools.partial(_shifted, indexed.index(axis), size, shape)
     indices, is_here = builder.apply(shift, indices, start)
     masked = functools.partial(_masked, window_axes)
 
@@ -47,14 +52,16 @@ def _numbers(op: Op) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 def _shifted(
-    column: int, size: int, length: int, indices: jax.Array, start: jax.Array
+    column: int, size: int, shape: tuple[int, int, int], indices: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     indices = indices.astype(jnp.int32)
     own = lax.index_in_dim(indices, column, indices.ndim - 1, keepdims=False)
-    nearest = jnp.clip(own, 0, length - 1)
-    is_here = (start <= nearest) & (nearest < start + size)
+    nearest = jnp.clip(own, 0, math.prod(shape) - 1)
+    outer, row, inner = jnp.unravel_index(nearest, shape)
+    is_here = (start <= row) & (row < start + size)
+    shifted = (outer * size + row - start) * shape[2] + inner + (own - nearest)
     is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
-    return jnp.where(is_column, jnp.where(is_here, own - start, 0)[..., None], indices), is_here
+    return jnp.where(is_column, jnp.where(is_here, shifted, 0)[..., None], indices), is_here
 
 
 def _masked(window_axes: tuple[int, ...], slices: jax.Array, is_here: jax.Array) -> jax.Array:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from optx_safe._ir import axes
+from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.program import Op, Reduction
 
 Params = Mapping[str, Any]
+_RAGGED_COPIES = 3  # As many as the compilers were seen to hold at once.
 # What an operation does with its bodies. A "custom" one is a call with a rule for its derivative.
 # A "sealed" one is a call that is never opened.
 Control = Literal[
@@ -21,6 +23,7 @@ class Rule(NamedTuple):
     # The parameters that spell out shapes, for an operation whose variables have been resized.
     resized: Callable[[Op], Params] = lambda _: {}
     flops: Callable[[Op], int] = lambda _: 0  # Of matrix products only.
+    scratch: Callable[[Op], int] = lambda _: 0  # The bytes that it may need while it runs.
     fuses: bool = False  # Whether XLA can compute it inside the operation that reads it.
     is_sum: bool = False  # Whether it adds up terms in the dtype of its result.
     is_layout: bool = False  # Whether it only moves or casts the elements of one array.
@@ -31,6 +34,13 @@ class Rule(NamedTuple):
 
 def rule_of(op: Op) -> Rule:
     return _RULES.get(op.name, _UNKNOWN)
+
+
+def reduction_of(op: Op) -> Reduction | None:
+    if op.name != "reduce":
+        return rule_of(op).reduction
+    reducer = op.params["jaxpr"]
+    return "sum" if all(own.primitive.name == "add" for own in reducer.eqns) else None
 
 
 def first_operand(op: Op) -> int:
@@ -68,6 +78,18 @@ def _ragged_dot_flops(op: Op) -> int:
     return 2 * math.isqrt(sizes // max(groups, 1))
 
 
+def _a_copy_of_each(op: Op) -> int:
+    """A library may want its arrays in another layout."""
+    return sum(var.nbytes for var in (*op.inputs, *op.outputs))
+
+
+def _rows_for_each_group(op: Op) -> int:
+    """XLA makes a dense product of it, with a masked copy of the rows for each group."""
+    arrays = [var for var in (*op.inputs[:2], *op.outputs) if len(var.shape) == 2]
+    widest = 4 if platform_of(op.inputs) == "cpu" else op.outputs[0].dtype.itemsize
+    return _RAGGED_COPIES * op.inputs[2].size * widest * sum(var.size for var in arrays)
+
+
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -76,7 +98,7 @@ def _reducing(reduction: Reduction | None) -> Rule:
     return Rule(axes.dropping("axes"), reduction, is_sum=reduction == "sum")
 
 
-_UNKNOWN = Rule()
+_UNKNOWN = Rule(scratch=_a_copy_of_each)
 _ELEMENTWISE = Rule(axes.elementwise, fuses=True)
 _RULES: dict[str, Rule] = {
     **_each(
@@ -108,8 +130,12 @@ _RULES: dict[str, Rule] = {
     "split": Rule(axes.along("axis"), fuses=True),
     "stack": Rule(axes.stack),
     "unstack": Rule(axes.dropping("axis"), fuses=True),
-    **_each("concatenate sort", Rule(axes.along("dimension"))),
-    **_each("cumsum cumprod cummax cummin cumlogsumexp", Rule(axes.along("axis"))),
+    "concatenate": Rule(axes.along("dimension")),
+    "sort": Rule(axes.along("dimension"), scratch=_a_copy_of_each),
+    **_each(
+        "cumsum cumprod cummax cummin cumlogsumexp",
+        Rule(axes.along("axis"), scratch=_a_copy_of_each),
+    ),
     "gather": Rule(axes.gather, resized=_slice_sizes),
     "scatter": Rule(axes.scatter),
     "scatter-add": Rule(axes.scatter, is_sum=True),
@@ -126,8 +152,8 @@ _RULES: dict[str, Rule] = {
     "reduce_scatter": Rule(is_sum=True),
     # Matrix products.
     "dot_general": Rule(axes.dot_general, "sum", flops=_dot_flops),
-    "conv_general_dilated": Rule(flops=_convolution_flops),
-    "ragged_dot_general": Rule(flops=_ragged_dot_flops),
+    "conv_general_dilated": Rule(flops=_convolution_flops, scratch=_a_copy_of_each),
+    "ragged_dot_general": Rule(flops=_ragged_dot_flops, scratch=_rows_for_each_group),
     # Control flow.
     "jit": Rule(control="call", bodies="jaxpr"),
     "closed_call": Rule(control="call", bodies="call_jaxpr"),
@@ -141,6 +167,6 @@ _RULES: dict[str, Rule] = {
     "call": Rule(control="call"),
     "with_refs": Rule(control="sealed"),
     "task": Rule(control="task"),
-    "zeros": Rule(axes.elementwise, fuses=True),
+    **_each("zeros result term kept", _ELEMENTWISE),
     "accumulate": Rule(axes.elementwise),
 }

@@ -18,7 +18,7 @@ from optx_safe._ir.building import Builder, constant
 from optx_safe._ir.loops import In
 from optx_safe._ir.program import SCANNED, Op, Program, Reduction, Rows, Var
 from optx_safe._ir.rewriting import with_bodies
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.rules import reduction_of, rule_of
 from optx_safe._ir.turns import rows_of
 
 
@@ -196,8 +196,7 @@ class Slicing:
 
 
 def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
-    rule = rule_of(op)
-    signature = rule.signature(op)
+    signature = rule_of(op).signature(op)
     side, known = (signature.inputs, given) if given else (signature.outputs, wanted)
     position, axis = next(iter(known.items()))
     label = side[position][axis.position]
@@ -207,7 +206,7 @@ def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis])
     def find(labels: list[object]) -> Axis | None:
         return axis._replace(position=labels.index(label)) if label in labels else None
 
-    outputs = [find(list(labels)) or rule.reduction for labels in signature.outputs]
+    outputs = [find(list(labels)) or reduction_of(op) for labels in signature.outputs]
     if None in outputs:
         return None
     return Way([find(list(labels)) for labels in signature.inputs], outputs)
@@ -216,7 +215,7 @@ def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis])
 def _along_the_indices(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
     """A lookup, or its gradient, in which each tile serves the indices that fall into it."""
     axis = given.get(0) or wanted.get(0)
-    if axis is None or axis != Axis(axis.position) or not indices.is_indexed(op, axis.position):
+    if axis is None or not indices.is_indexed(op, axis.position):
         return None
     if op.name == "scatter-add":
         return Way([axis, None, None], [axis], shifts_indices=True)
@@ -304,8 +303,10 @@ class Tile(Builder):
         op = slicing.program.makers.get(var)
         if op in slicing.followed:
             return op, slicing.followed[op]
-        if op is None or not isinstance(how, Axis) or not slicing.is_large(var):
+        if op is None or not slicing.is_large(var):
             return None
+        if not isinstance(how, Axis):  # A product reads a transposed matrix for nothing.
+            return (op, Way([None], [None])) if op.name == "transpose" else None
         way = slicing.way(op, {}, {op.outputs.index(var): how})
         return way and (op, way)
 
@@ -333,12 +334,10 @@ class Tile(Builder):
             shifted = self.apply(jax.numpy.add, self.add(new)[0], self._start)
             outputs = [self.cast(shifted, first.dtype)]
         elif way.shifts_indices:
-            assert way.inputs[0] is not None
-            outputs = [
-                indices.on_a_tile(
-                    self, new, way.inputs[0].position, self._start, self._slicing.length
-                )
-            ]
+            axis = way.inputs[0]
+            assert axis is not None
+            shape = axis.outer, self._slicing.length, axis.inner
+            outputs = [indices.on_a_tile(self, new, axis.position, self._start, shape)]
         elif how == "sum" and is_half(first.dtype):
             outputs = self._widened(new)
         else:

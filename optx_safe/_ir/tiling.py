@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from optx_safe._base.dtypes import is_half, widened
-from optx_safe._ir.building import conversion
+from optx_safe._ir.building import conversion, is_zeros
 from optx_safe._ir.loops import Body, In, Out, loop_op
 from optx_safe._ir.program import Op, Program, Var, free_variables
 from optx_safe._ir.rewriting import in_order
@@ -59,7 +59,8 @@ def _starts_tiles(op: Op, program: Program, is_large: Callable[[Var], bool]) -> 
         return False
     arrays = [var for var in op.inputs if var.size > 1]
     is_outer_product = len(arrays) > 1 and all(var.size < op.outputs[0].size for var in arrays)
-    if not (rule_of(op).flops(op) or (is_outer_product and rule_of(op).fuses)):
+    is_scattered = op.name == "scatter-add" and is_zeros(op.inputs[0], program)
+    if not (rule_of(op).flops(op) or is_scattered or (is_outer_product and rule_of(op).fuses)):
         return False
     # A weight's gradient is large too, but it has to be held.
     last = _layouts_after(op.outputs[0], program)[-1:]

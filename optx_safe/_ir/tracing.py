@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from optx_safe._base.trees import Tree
 from optx_safe._ir.program import SCANNED, Loop, Op, Program, Var
@@ -25,6 +25,11 @@ def trace(
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*types)
     program = _from_jaxpr(jaxpr, {}, is_shallow)
     return program, jax.tree.structure(result).unflatten(program.outputs)
+
+
+def with_its_bodies(op: Op) -> Op:
+    """For an operation of a shallow program."""
+    return op.replace(bodies=[_from_jaxpr(body, {}) for body in _bodies(op)])
 
 
 def always_false(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -60,7 +65,7 @@ def _from_jaxpr(closed: Any, converted: dict[int, Program], is_shallow: bool = F
         op = Op(equation.primitive.name, inputs, outputs, equation.params, equation=equation)
         op.scope = equation.source_info.name_stack
         if not is_shallow:
-            op.bodies = [_from_jaxpr(body, converted) for body in _bodies(op, equation)]
+            op.bodies = [_from_jaxpr(body, converted) for body in _bodies(op)]
             if rule_of(op).control == "loop":
                 _describe_scan(op)
         ops.append(op)
@@ -69,8 +74,8 @@ def _from_jaxpr(closed: Any, converted: dict[int, Program], is_shallow: bool = F
     return program
 
 
-def _bodies(op: Op, equation: JaxprEqn) -> Sequence[Any]:
-    bodies = equation.params.get(rule_of(op).bodies or "", ())
+def _bodies(op: Op) -> Sequence[Any]:
+    bodies = op.params.get(rule_of(op).bodies or "", ())
     return bodies if isinstance(bodies, tuple) else [bodies]
 
 

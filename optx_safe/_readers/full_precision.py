@@ -1,10 +1,12 @@
 """Taking the true weights out of half-precision parameters and their state, and putting them in."""
 
+import collections
 from typing import Any, TypeVar
 
 import jax
 import optax
 
+from optx_safe._base import hyperparams as hyper
 from optx_safe._base.dtypes import (
     Dtype,
     as_array,
@@ -35,7 +37,12 @@ _WEIGHTS = PARAMS._replace(
 )
 
 
-def full_precision(params: Params, state: optax.OptState) -> Params:
+def full_precision(
+    params: Params,
+    state: optax.OptState,
+    *,
+    device: jax.Device | jax.sharding.Sharding | None = None,
+) -> Params:
     """The true weights: each parameter plus its residual, in at least float32.
 
     Export and evaluate these. A plain cast leaves out what training has put into the residuals.
@@ -44,6 +51,8 @@ def full_precision(params: Params, state: optax.OptState) -> Params:
     Args:
         params: The parameters.
         state: Their optimizer state, with `mixed_precision` at any depth, or none.
+        device: Where to put each leaf before the next is made, such as `jax.devices("cpu")[0]`.
+            The accelerator then never holds all the weights in float32.
 
     Examples:
         >>> tx = optx_safe.mixed_precision(optx_safe.sgd(2.0**-10))
@@ -66,10 +75,18 @@ def full_precision(params: Params, state: optax.OptState) -> Params:
             return rounding.as_stored(as_array(leaf))
         return cast(as_array(leaf), widened(dtype_of(leaf)))
 
-    return jax.tree.map_with_path(true_weight, params)
+    def moved(path: Path, leaf: Any) -> Any:
+        weight = true_weight(path, leaf)
+        if device is None or not isinstance(weight, jax.Array):
+            return weight
+        return jax.block_until_ready(jax.device_put(weight, device))
+
+    return jax.tree.map_with_path(moved, params)
 
 
-def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
+def from_full_precision(
+    wide: Params, state: State, *, donate: bool = False
+) -> tuple[Params, State]:
     """Splits true weights into parameters and residuals: the inverse of `full_precision`.
 
     Use it to start from a float32 checkpoint, or after editing the true weights. Only residuals
@@ -78,6 +95,8 @@ def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
     Args:
         wide: The weights, in any float dtype.
         state: An optimizer state for them, new or from a run in progress.
+        donate: Whether to use up `wide` and the old residuals, leaf by leaf. Each is then freed
+            before the next leaf is split.
 
     Returns:
         The parameters in the dtypes that `init` saw, and the state. A leaf that no stage of this
@@ -92,6 +111,7 @@ def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
         bfloat16 1 True
     """
     who = "from_full_precision"
+    hyper.check_flag(who, "donate", donate)
     residuals = _residuals(who, state, wide)
     dtypes = _dtypes_at_init(who, state, wide, every=True)
 
@@ -103,13 +123,26 @@ def from_full_precision(wide: Params, state: State) -> tuple[Params, State]:
         param, residuals[path] = compensation.split(as_array(leaf), residuals[path], dtypes[path])
         return param
 
+    uses = collections.Counter(map(id, jax.tree.leaves((wide, state))))
+
+    def split_and_free(path: Path, leaf: Any) -> Any:
+        old = [leaf, *jax.tree.leaves(residuals.get(path))]
+        param = split(path, leaf)
+        new = jax.block_until_ready([param, *jax.tree.leaves(residuals.get(path))])
+        for array in old:
+            # An array may stand in two places, or come back as it is.
+            uses[id(array)] -= not any(array is other for other in new)
+            if isinstance(array, jax.Array) and not (uses[id(array)] or is_traced(array)):
+                array.delete()
+        return param
+
     def renewed(node: walk.Node) -> Any:
         if not node.stage.rounding:
             return node.state
         new = jax.tree.map_with_path(lambda path, _: residuals[path], node.residuals)
         return node.state._replace(**{node.stage.rounding.residuals: new})
 
-    params = jax.tree.map_with_path(split, wide)
+    params = jax.tree.map_with_path(split_and_free if donate else split, wide)
     return params, walk.map_nodes(renewed, state)
 
 

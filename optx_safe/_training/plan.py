@@ -112,8 +112,11 @@ def _reason_to_wait(weight: Var, schedule: Schedule) -> str | None:
         weights = pieces.forward.weights_in(op)
         if weight not in weights:
             continue
-        # A schedule with no tiles has room for everything, and has not tried to cut a scan.
-        if op.bodies and not (op.loop and (is_stack(op) or schedule.choice.tiles is None)):
+        if op.loop and (len(schedule.choice.groups) == 1 or schedule.choice.tiles is None):
+            continue  # This schedule has not tried to take it apart.
+        if is_stack(op) and weight in schedule.in_stacks:
+            return schedule.in_stacks[weight]
+        if op.bodies:
             return f"it is stepped whole, since the {op.name} that reads it cannot be cut"
         if op.name in ("concatenate", "stack") and len(weights) > 1:
             return "the loss joins it to other weights before it uses them"

@@ -19,6 +19,7 @@ from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._inner.inner import Inner
 from optx_safe._ir import cost, evaluation, rewriting
 from optx_safe._ir.fingerprint import Fingerprints
+from optx_safe._ir.printing import listing
 from optx_safe._ir.program import Program, Var
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._readers.scale_loss import scale_loss
@@ -108,6 +109,13 @@ class TracedStep:
     @property
     def schedule(self) -> Program:
         return self._chosen.schedule.program
+
+    def listings(self) -> tuple[str, str]:
+        gradient = self._gradient
+        names = {var: f"w{i}" for i, var in self._traced.weights.items()}
+        names |= dict.fromkeys(gradient.batch, "batch")
+        names |= dict.fromkeys([gradient.seed, self._step.batched[gradient.seed]], "seed")
+        return listing(gradient.program, names), listing(self.schedule, names)
 
     def run(self, evaluate: Evaluate = evaluation.evaluate) -> tuple[Tree, Tree, dict[str, Any]]:
         results = iter(

@@ -60,6 +60,13 @@ class TrainStep:
             (params, state, batch, args, kwargs),
         )
 
+    def _listings(self, params: Tree, state: Tree, batch: Tree, *args: Any) -> tuple[str, str]:
+        """The gradient and the schedule as text, for people who work on the engine."""
+        return self._direct.abstractly(
+            lambda *arguments: self._traced(*arguments, is_direct=True).listings(),
+            (params, state, batch, args, {}),
+        )
+
     def _only_the_loss(self, params: Tree, _: Tree, batch: Tree, args: Tree, kwargs: Tree) -> None:
         who, count = self.__name__, self._settings.count
         first = batch if count == 1 else micro_batches.split(who, batch, count)(0)

@@ -106,6 +106,7 @@ def test_readers_on_an_nnx_optimizer(nnx):
         4,
     )
     trace = ox.plain_state(state).trace["kernel"][...]
+    # A small value of a signed row has two mantissa bits, and dither may round it either way.
     assert_close(trace, (np.float32(KERNEL) - TARGET) / 2, rtol=0.25, atol=1e-3)
 
     fresh = nnx_pair(nnx, optimizer.tx, None)[1]

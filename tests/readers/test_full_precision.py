@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import optx_safe as ox
+from optx_safe._numerics import compensation
 from tests.helpers import assert_close, assert_same_bits, random_like, scan, train
 
 halves = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -190,3 +191,40 @@ def test_an_nnx_optimizer(nnx):
 def test_a_weight_summed_earlier_in_the_same_jit_counts_as_rounded(dtype):
     state, small = adding().init(jnp.ones(64, dtype)), jnp.full(64, 2.0**-13, dtype)
     assert (jax.jit(lambda w: ox.full_precision(w + small, state))(jnp.ones(64, dtype)) == 1).all()
+
+
+def test_starting_with_donation_holds_one_model_and_a_leaf(monkeypatch):
+    def live_bytes():
+        return sum(array.nbytes for array in jax.live_arrays() if array.shape == (67, 64))
+
+    def counting(*arguments):
+        alive.append(live_bytes())
+        return split(*arguments)
+
+    tx, leaf = ox.mixed_precision(optax.sgd(0.1), residual_dtype="int8"), 67 * 64
+    expected = [np.full((67, 64), 1 + i / 1024, "float32") for i in range(8)]
+    wide = [*map(jnp.array, expected)]
+    state, alive, split = tx.init(optax.tree.cast(wide, "bfloat16")), [], compensation.split
+    monkeypatch.setattr(compensation, "split", counting)
+    params, state = ox.from_full_precision(wide, state, donate=True)
+    # Each leaf goes from 4 + 1 bytes a weight to 2 + 1.
+    assert alive == [(40 - 2 * done) * leaf for done in range(8)] and live_bytes() == 24 * leaf
+    np.testing.assert_array_equal(ox.full_precision(params, state), expected)
+
+
+def test_donation_spares_what_comes_back_and_frees_a_shared_array_last():
+    tied, kept = jnp.full(4, 1.5), jnp.ones(3)
+    tx = ox.mixed_precision(optax.sgd(0.1))
+    state = tx.init([tied.astype("bfloat16"), tied.astype("bfloat16"), kept])
+    params, _ = ox.from_full_precision([tied, tied, kept], state, donate=True)
+    assert tied.is_deleted() and [leaf[0] for leaf in params] == [1.5, 1.5, 1]
+
+
+def test_exporting_to_another_device_leaves_no_wide_copy_behind():
+    tx, params = (
+        ox.mixed_precision(optax.sgd(0.1), residual_dtype="int8"),
+        [jnp.ones((67, 63), "bfloat16")] * 2,
+    )
+    found = ox.full_precision(params, tx.init(params), device=jax.devices()[1])
+    wide = [x for x in jax.live_arrays() if (x.shape, x.dtype) == ((67, 63), "float32")]
+    assert [x.devices() for x in wide] == [{jax.devices()[1]}] * 2 and (found[1] == 1).all()

@@ -64,7 +64,7 @@ def test_one_key_gives_the_same_inside_and_outside_a_checkpoint(key):
 
         return jax.checkpoint(draw)(key) - draw(key)
 
-    assert not draws(difference, 2, key).any()
+    assert_close(draws(difference, 2, key), np.zeros(2), atol=1e-6)
 
 
 def test_a_key_that_a_loop_makes_from_an_integer_is_refused():

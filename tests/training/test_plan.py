@@ -65,12 +65,13 @@ def test_short_rows_go_piece_by_piece_and_long_ones_one_micro_batch_at_a_time(lo
     assert temporaries(long) < (24 + 24 * 4 + 40) * MATRIX and long.work < 1.4
 
 
-@pytest.mark.parametrize(("loss", "params"), [(listed, LIST), (stacked, STACK)])
+@pytest.mark.parametrize(
+    ("loss", "params"), [(listed, [shape(2048, 2048)] * 96), (stacked, shape(96, 2048, 2048))]
+)
 def test_between_the_two_it_splits_the_depth_into_groups(loss, params):
-    wide = jax.tree.map(lambda x: shape(*x.shape[:-2], 2048, 2048), params)
-    plan = plan_of(TX, loss, wide, shape(32 * 64, 2048), count=32)
-    # The whole gradient is 24 matrices, and so are all checkpoints.
-    assert temporaries(plan) < 20 * 4 * 2048**2
+    plan = plan_of(TX, loss, params, shape(32 * 64, 2048), count=32)
+    # The whole gradient is 96 matrices, and so are all checkpoints.
+    assert temporaries(plan) < 60 * 4 * 2048**2
 
 
 def test_more_memory_buys_less_work():
@@ -96,19 +97,19 @@ def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
     ("config", "rows", "tokens", "rank", "most"),
     [
         (LLAMA_3B, 1, 16_384, 0, 23),
-        pytest.param(LLAMA_8B, 1, 81_920, 0, 76, marks=pytest.mark.slow),
+        pytest.param(LLAMA_8B, 1, 81_920, 0, 80, marks=pytest.mark.slow),
         pytest.param(LLAMA_8B, 16, 4096, 16, 20, marks=pytest.mark.slow),
     ],
 )
-def test_real_models_on_real_batches(config, rows, tokens, rank, most):
+def test_real_models_on_real_batches(config, rows, tokens, rank, most, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     model, batch = Llama(config), shape(rows, tokens + 1, dtype="int32")
     tx = ox.mixed_precision(ox.quantize_state(optax.adamw(1e-3)), residual_dtype="int8")
     arguments = model.loss, model.shapes(), batch
     if rank:
         arguments = model.adapted_loss, model.adapter_shapes(rank), batch, model.shapes()
     plan = plan_of(tx, *arguments, count=rows, max_norm=1.0)
-    # The goals are for an H100. This plan is for a CPU, which multiplies in float32.
-    assert not plan.whole and plan.peak_bytes < 1.1 * most * 1e9
+    assert not plan.whole and plan.peak_bytes < most * 1e9
 
 
 def recurrent(w, x):

@@ -7,10 +7,11 @@ import optax
 import pytest
 
 from optx_safe._engine import planner
+from optx_safe._ir import tiling
 from tests.helpers import random_like
 from tests.training.steps import TX, assert_ordinary, error, plan_of, shape
 
-WORDS, SIZE = 211, 8  # A prime vocabulary, so that its last block is short.
+WORDS, SIZE = 601, 8  # A prime vocabulary, so that its last block is short.
 
 
 def cross_entropy(logits, labels):
@@ -91,6 +92,12 @@ PARAMS = random_like(jax.tree.map(jnp.zeros_like, shapes(WORDS, SIZE, 64)), 0, 0
 TOKENS = jnp.asarray(np.random.default_rng(0).integers(0, WORDS, (4, 37)))
 CASES = {name: language_model(head) for name, head in HEADS.items()}
 CASES |= {name: language_model(HEADS["masked"], own) for name, own in ATTENTIONS.items()}
+
+
+def with_the_table_in_blocks(self):
+    return self._costed(self._piece_by_piece(self._with_tables_in_blocks(self._stacked)))
+
+
 QUICK = ("flattened", "preference", "JAX's, with grouped heads")
 
 
@@ -99,8 +106,11 @@ QUICK = ("flattened", "preference", "JAX's, with grouped heads")
 )
 def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
     monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**10)
-    assert plan_of(TX, CASES[name], PARAMS, TOKENS, count=2).work > 2  # So they were used.
+    loops, in_tiles = [], tiling._in_tiles
+    monkeypatch.setattr(tiling, "_in_tiles", lambda *own: loops.append(own) or in_tiles(*own))
+    monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
     assert_ordinary(TX, CASES[name], PARAMS, TOKENS, count=2, max_norm=0.5)
+    assert len(loops) >= 3
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -184,9 +184,10 @@ def test_a_direct_call_frees_each_value_after_its_last_use():
     assert alive[0] <= 12 + 3  # When the last gradient is due, the other eleven are gone.
 
 
-def test_debug_nans_names_the_operation():
-    step = ox.train_step(TX, lambda p, x: error(jnp.log(blocks(p, x))))
-    with jax.debug_nans(), pytest.raises(FloatingPointError, match="log"):
+@pytest.mark.parametrize("count", [1, 2])
+def test_debug_nans_names_the_operation(count):
+    step = ox.train_step(TX, lambda p, x: error(jnp.log(blocks(p, x))), count=count)
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="encountered in log"):
         step(LIST, TX.init(LIST), X)
 
 
@@ -251,7 +252,7 @@ def test_replicas_average_clip_and_skip_together(how):
     assert_close(found, params, rtol=0, atol=0)
 
 
-def on_four(step, weights=P(), **options):
+def on_four(step, weights, **options):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
     specs = {"in_specs": (weights, weights, P("d")), "out_specs": (weights, weights, P())}
     return jax.jit(jax.shard_map(step, mesh=mesh, **specs, **options))
@@ -265,7 +266,7 @@ def test_a_loss_that_is_already_a_mean_over_the_replicas(check_vma):
     def summed(params, x):
         return ratio(params, x, lambda value: jax.lax.psum(value, "d"))
 
-    step = on_four(ox.train_step(TX, summed, axis_name="d"), check_vma=check_vma)
+    step = on_four(ox.train_step(TX, summed, axis_name="d"), P(), check_vma=check_vma)
     assert_close(run(step, TX, LIST, X), run(ordinary(TX, ratio), TX, LIST, X), atol=1e-6)
 
 

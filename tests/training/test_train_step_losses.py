@@ -134,7 +134,7 @@ LOSSES = {
     "scan": (lambda p, x: error(scanned(p, x, reverse=True)), STACK, []),
     "axis 1": (lambda p, x: error(scanned(p.transpose(1, 0, 2), x)), STACK.swapaxes(0, 1), []),
     "scan and l2": (lambda p, x: l2(p) + error(scanned(p, x)), STACK, []),
-    "two stacks": (encoder_decoder, {"encoder": STACK, "decoder": STACK[:2]}, []),
+    "two stacks": (encoder_decoder, {"encoder": STACK[2:], "decoder": STACK[:2]}, []),
     "each layer": (outputs_of_each_layer, {"gains": LIST[0], "stack": STACK}, []),
     "scanned twice": (lambda p, x: error(scanned(p, scanned(p, x))), STACK, ["(root)"]),
     "rounded stack": (lambda p, x: error(scanned(straight_through(p), x)), STACK, []),

@@ -50,10 +50,10 @@ OPTIMIZERS = {
     "adafactor": (optax.adafactor(0.01, min_dim_size_to_factor=8), False),
     "novograd": (optax.novograd(0.01), False),
     "muon": (optax.contrib.muon(0.01, adam_eps_root=1e-8), True),
-    "sm3": (optax.sm3(0.01), False),
+    "sm3": (optax.sm3(0.01), True),
     "zero_nans": (optax.chain(optax.zero_nans(), optax.sgd(0.1)), True),
     "schedule-free": (optax.contrib.schedule_free_sgd(0.1), True),
-    "from the host": (optax.chain(MOVING, ADAM), True),
+    "from the host": (optax.chain(MOVING, ADAM), False),
     # Their leaves meet.
     "clip": (optax.chain(CLIP, ADAM), True),
     "clip last": (optax.chain(ADAM, CLIP), True),
@@ -70,7 +70,7 @@ OPTIMIZERS = {
     "prodigy": (optax.contrib.prodigy(), True),
 }
 if hasattr(optax.contrib, "galore"):
-    OPTIMIZERS["galore"] = optax.contrib.galore(0.01, rank=4, update_proj_gap=5), False
+    OPTIMIZERS["galore"] = optax.contrib.galore(0.01, rank=4, update_proj_gap=5), True
 
 
 QUICK = ("lamb", "by depth", "clip", "apply_if_finite round a clip", "skip_spikes", "plateau")

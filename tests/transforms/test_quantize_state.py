@@ -197,6 +197,9 @@ def test_the_key_sets_the_dither():
 @pytest.mark.parametrize("stream", streams.STREAMS)
 def test_updates_follow_float32_on_hard_gradients(stream, tx, scale):
     error, norm = streams.compare(ox.quantize_state(tx), tx, stream, scale)
+    # With m mantissa bits, one dithered rounding errs by 0.3 / 2**m of the value, as a root mean
+    # square. Momentum of 0.9 gathers 1 / sqrt(1 - 0.9**2) = 2.3 times that. So Adam's error lies
+    # between 0.09, near a row's top where m is 3, and 0.17, far below it where m is 2.
     assert error < (0.15 if tx is ADAM else 0.2) and abs(norm - 1) < 0.08
 
 

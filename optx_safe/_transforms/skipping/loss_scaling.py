@@ -33,8 +33,8 @@ _WHO = "loss_scaling"
 # Above the ceiling, the reciprocal of the scale is subnormal in float32 and may be flushed to 0.
 _CEILING = 2.0**126
 _FLOOR = 2.0**-14  # The smallest normal float16.
-# A run of more skips is undone, by this many in each step. If the scale was needed after all, that
-# ends in a short run, which stands.
+# After more skips in a row than this, each finite step raises the scale by this many factors.
+# If the lower scale was needed after all, a few more skips follow, and those are not undone.
 _SHORT_RUN = 10
 # If no scaled gradient reaches this, float16 has few digits left for most of them.
 _TOO_SMALL = 2.0**-10
