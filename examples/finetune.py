@@ -178,9 +178,7 @@ def main(
 ) -> None:
     batches = Batches(**shape)
     if min(batches[:3]) < 1 or batches.rows % batches.micro_batches:
-        sys.exit(
-            "The length and the batch must be above 0, and the micro-batches must divide the batch."
-        )
+        sys.exit("All sizes must be above 0, and the micro-batches must divide the batch.")
     if min(steps, save_every) < 1:
         sys.exit(f"The number of steps must be at least 1, got {min(steps, save_every)}.")
     content, saved = files.read_text(text), files.saved_settings(out)

@@ -20,6 +20,8 @@ _PUBLIC = (
 )
 _MOVED = dict.fromkeys(_PUBLIC, "optx_safe") | {
     "_transforms.accumulator": "optx_safe",
+    "_transforms.gradients.layerwise_step": "optx_safe",
+    "_transforms.gradients.microbatched_grad": "optx_safe",
     "_by_value": "optx_safe._base.by_value",
     "_step": "optx_safe._contract.step",
 }

@@ -26,6 +26,8 @@ LEFT_OUT = "_optx_safe_left_out"
 ROLL_CALL = "_optx_safe_roll_call"
 # A `Listener` that each stage tells its description and the updates that it returns.
 UPDATE_LISTENER = "_optx_safe_update_listener"
+# Present if a `quantize_state` further out has made the codes of one inside it wide.
+DECODED = "_optx_safe_decoded"
 
 Keywords = Mapping[str, Any]
 

@@ -14,7 +14,7 @@ from optx_safe._engine.stacks import is_stack
 from optx_safe._ir.program import SMALL, Op, Var
 from optx_safe._ir.rules import rule_of
 
-Cuts = tuple[int, ...]  # The position at which each piece starts, and then the end of the last.
+Cuts = Sequence[int]  # The position at which each piece starts, and then the end of the last.
 Place = tuple[float, int]  # The rank of a weight, and the depth after that weight's use.
 Spans = dict[Var, tuple[int, int]]  # The positions of the first and the last use.
 _FIRST, _LAST = (-1, 0), (math.inf, 0)
@@ -69,7 +69,7 @@ class Forward:
             return False
         if not all(var in self.views or var.is_literal for var in op.inputs):
             return False
-        # A weight's share of an L2 term is an activation, or it would go to the piece that adds all.
+        # A weight's share of an L2 term is an activation, so that it stays beside its weight.
         is_a_total = _are_scalars(op.outputs) and not _are_scalars(op.inputs)
         return not (weights and (is_a_total or not self._from_batch.isdisjoint(op.inputs)))
 
@@ -81,7 +81,7 @@ class Forward:
     def _ordered(self, ops: Sequence[Op]) -> list[Op]:
         """Two calls of one model come to run side by side, and an L2 term beside its weight."""
         places = self._earliest(ops)
-        # What needs no weight waits until it is used, and so do scalars, which cost nothing to keep.
+        # What needs no weight waits until it is used, and so do scalars, which are cheap to keep.
         used_at: dict[Var, Place] = {}
         for op in reversed(ops):
             can_wait = places[op][0] < 0 or (_are_scalars(op.inputs) and not self.weights_in(op))

@@ -82,7 +82,7 @@ class Gradient:
 
 
 def marker(name: Literal["result", "term", "kept"], var: Var) -> Op:
-    """An operation that changes nothing. A "term" or a "kept" counts as part of the backward pass."""
+    """An operation that changes nothing. A "term" or a "kept" belongs to the backward half."""
     return Op(name, [var], [var.fresh()], function=_same)
 
 

@@ -86,7 +86,7 @@ class LayerLoop:
         ports = {}
         for port in own.ins:
             names[port.inner] = port.inner.fresh()
-            ports[port] = In(*renamed([port.outer, port.inner], names), port.rows)
+            ports[port] = In(names.get(port.outer, port.outer), names[port.inner], port.rows)
         self._ins += ports.values()
 
         start = len(self._turn.ops)

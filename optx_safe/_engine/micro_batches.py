@@ -1,7 +1,8 @@
 """Writing the operations that run some stages on every micro-batch, and add up their terms."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -15,7 +16,8 @@ from optx_safe._ir.program import SCANNED, Op, Var, closed
 from optx_safe._numerics import devices
 
 
-class Batching(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Batching:
     count: int
     # What a weighted term is multiplied by: the share of its micro-batch, and the seed.
     # The seed is 0 for padding. There are none if all micro-batches weigh the same.
@@ -84,7 +86,7 @@ class Scope(Builder):
         if self.batching.count == 1 or all(stage.is_constant for stage in stages):
             self._run_once(stages, summed)
             return
-        inner = Scope(self.batching._replace(count=1), self.fingerprints)
+        inner = Scope(Batching(1, self.batching.weighing), self.fingerprints)
         ins, totals = {}, {}
         for stage in stages:
             for var in (*stage.reads, *self.batching.weighing):

@@ -123,7 +123,7 @@ class Pieces:
         return found
 
     def _place_backward_ops(self) -> None:
-        """Each goes to the latest piece that comes no later than its cotangents, and has its data."""
+        """Each runs as soon as its cotangents are known, and its other inputs are at hand."""
         # For each value that is computed on demand, the kept or placed ones that it comes from.
         anchors: dict[Var, frozenset[Var]] = {}
         self._last_read: dict[Var, int] = {}
@@ -170,7 +170,7 @@ class Pieces:
         return frozenset()
 
     def _only_spreads(self, op: Op, anchors: Collection[Var]) -> bool:
-        """Whether it only widens a cotangent, or broadcasts small ones. That is not worth keeping."""
+        """Whether it only widens a cotangent or broadcasts small ones, and so is never kept."""
         if not rule_of(op).fuses or any(var in self._weights_of for var in op.outputs):
             return False
         if rule_of(op).is_layout and op.outputs[0].nbytes > op.inputs[0].nbytes:

@@ -1,7 +1,7 @@
 """Writing the tasks of a whole step, for one choice of how to run it.
 
-The forward tasks leave the checkpoints. Each pass then runs the backward tasks, and gives a leaf its
-job as soon as its gradient is complete. The schedule is a program like any other: it is plain data,
+The forward tasks leave the checkpoints. Each pass then runs the backward tasks, and gives a leaf
+its job as soon as its gradient is complete. The schedule is a program like any other: plain data,
 which the cost model counts, `evaluation` runs and the report shows.
 """
 
@@ -137,7 +137,7 @@ class _Writer:
         self._pass(number, units, summed)
 
     def _pass(self, number: int, units: Sequence[Unit], summed: Collection[Var]) -> None:
-        """A job waits for its weight's last term. One that writes also waits for its last reader."""
+        """A job waits for its weight's last term, and if it writes, for the last reader too."""
         waits_for = dict.fromkeys(self._update.leaves, 0 if number == 0 else -1)
         for i, unit in enumerate(units):
             weights = [weight for weight in _weights_with_terms(unit) if weight in summed]
@@ -188,8 +188,9 @@ class _Writer:
         left = []
         for weight in due:
             job, gradient = self._update.job(weight, number), self._update.sums.get(weight)
-            is_ready = job and gradient in job.reads and self._shared_passes > number
-            if not (is_ready and loop.finish(weight, job, gradient)):
+            if not (
+                job and gradient and gradient in job.reads and self._shared_passes > number
+            ) or not loop.finish(weight, job, gradient):
                 left.append(weight)
         return left
 
@@ -206,7 +207,7 @@ class _Writer:
         job, gradient = self._update.job(weight, number), self._update.sums.get(weight)
         assert job is not None
         program, reads = job.program, self._scope.read(job.reads)
-        if gradient in job.reads:
+        if gradient and gradient in job.reads:
             position = job.reads.index(gradient)
             reads[position] = self._scope.sums[weight]
             program = _taking(program, position, reads[position].aval)

@@ -20,7 +20,7 @@ _FOLDED_SIZE = 2  # Our own sums of squares come in pairs.
 
 
 class Ownership:
-    """Whose each value is, and in which pass it can be computed. It is shown each operation in turn.
+    """Whose each value is, and in which pass it is known. It is shown each operation in turn.
 
     Attributes:
         owners: The weight that each value belongs to, unless the value is shared.
@@ -68,7 +68,7 @@ class Ownership:
         return self.owners[own[0]]
 
     def _folds_over_leaves(self, op: Op, own: Var) -> bool:
-        """Whether it starts a sum over the leaves from zero, or adds one more leaf to such a sum."""
+        """Whether it starts a sum over the leaves from zero, or adds a leaf to such a sum."""
         if op.name not in _FOLDS or own.size > _FOLDED_SIZE:
             return False
         is_reduced = own.size < self.owners[own].size

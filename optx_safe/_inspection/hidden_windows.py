@@ -9,7 +9,7 @@ from optx_safe._ir.program import Op, Program, Var
 def cleared_by_a_remainder(graph: Program, old: list[Var], or_replaced: bool = True) -> set[Var]:
     """The arrays of the `old` state that a test such as `count % k == 0` multiplies or selects.
 
-    Without `or_replaced`, a select counts only if it may choose zeros. GaLore's chooses a new basis.
+    Without `or_replaced`, a select counts only if it may choose zeros. GaLore's picks a basis.
     """
     remainders = [op.outputs for op in graph.ops if op.name == "rem"]
     periodic = graph.reached(remainders, _on_scalars)

@@ -21,7 +21,7 @@ def too_fast(
     """The parameters that have a window, and whose updates depend on a count outside it."""
     if not (counts := _counts_of_calls(state)):
         return set()
-    flow = TracedUpdate(tx.update, grads, state, params, keywords).dataflow("outline")
+    flow = TracedUpdate(tx.update, grads, state, params, keywords).dataflow("down to kernels")
     reached, paths = flow.graph.reached([flow.old[j] for j in counts]), key_paths(params)
     windowed = {path for buffer in buffers(state) for path in by_path(buffer.sums)}
     return {paths[i] for i, update in flow.updates.items() if update in reached} & windowed

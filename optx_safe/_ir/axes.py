@@ -99,7 +99,8 @@ def dot_general(op: Op) -> Signature:
 def gather(op: Op) -> Signature:
     numbers = op.params["dimension_numbers"]
     operand, indices, slices = _indexed(
-        *op.inputs,
+        op.inputs[0],
+        op.inputs[1],
         op.outputs[0],
         window_axes=numbers.offset_dims,
         collapsed=numbers.collapsed_slice_dims,

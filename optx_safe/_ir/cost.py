@@ -152,7 +152,7 @@ def _with_slices(body: Program, loop: Loop) -> Program:
 
 @once_for_each_program
 def _hoisted(body: Program, changing: tuple[int, ...]) -> int:
-    """XLA moves out of a loop what is the same in each turn, unless it is larger than its sources."""
+    """XLA moves out of a loop what all turns share, unless it is larger than its sources."""
     varying, found = body.reached([body.inputs[i] for i in changing]), 0
     for op in body.ops:
         for var in op.outputs:

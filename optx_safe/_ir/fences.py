@@ -3,9 +3,9 @@
 Left alone, XLA merges a value with its recomputation, and starts whatever is ready. So each task
 waits for a token from the one before. In general the task is a conditional on that token.
 
-On a GPU a conditional makes the host wait, and a barrier lasts through the scheduler, as it does not
-on a CPU. But a barrier holds back only what depends on the inputs: a buffer of zeros would be filled
-long before it is needed. So barriers serve only for a task that starts no such buffer.
+On a GPU a conditional makes the host wait, and a barrier lasts through the scheduler, unlike on a
+CPU. But a barrier holds back only what depends on the inputs: a buffer of zeros would be filled
+long before it is needed. So a GPU has barriers round each task that starts no such buffer.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -110,7 +110,7 @@ class Loop(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Op:
-    """It is run by its `equation`, its `function`, or else by what `evaluation` knows of its name."""
+    """It is run by its `equation` or its `function`, or else `evaluation` runs its bodies."""
 
     name: str
     inputs: Sequence[Var]

@@ -1,7 +1,7 @@
 """Computing some of a program a few rows at a time.
 
-A `Slicing` follows one axis forward through the operations, by their rules. Those that it can follow
-go inside a loop. What they read is sliced, or if it is large, is computed by rows as well.
+A `Slicing` follows one axis forward through the operations, by their rules. What it can follow
+goes inside a loop. What that reads is sliced, or if it is large, is computed by rows as well.
 An operation that needs more than one turn's rows comes after the loop.
 """
 
@@ -180,7 +180,9 @@ class Slicing:
             branches.append(branch)
 
         inputs: dict[int, Axis | None] = {0: None, **given}
-        hows = [outputs.get(i) for i in range(len(op.outputs))]
+        # An output that no rows lead to, such as zeros, is sliced as one of its shape is.
+        by_shape = {op.outputs[i].shape: axis for i, axis in outputs.items()}
+        hows = [outputs.get(i) or by_shape.get(var.shape) for i, var in enumerate(op.outputs)]
         if None in hows:
             return None
         for branch in branches:
@@ -206,7 +208,9 @@ def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis])
     def find(labels: list[object]) -> Axis | None:
         return axis._replace(position=labels.index(label)) if label in labels else None
 
-    outputs = [find(list(labels)) or reduction_of(op) for labels in signature.outputs]
+    outputs: list[Axis | Reduction | None] = [
+        find(list(labels)) or reduction_of(op) for labels in signature.outputs
+    ]
     if None in outputs:
         return None
     return Way([find(list(labels)) for labels in signature.inputs], outputs)
@@ -259,7 +263,7 @@ class Tile(Builder):
         return self.of(var, self._slicing.axes.get(var) or self._slicing.reductions[var])
 
     def of(self, var: Var, how: Axis | Reduction | None) -> Var:
-        waiting = [(var, how)]
+        waiting: list[tuple[Var, Axis | Reduction | None]] = [(var, how)]
         while waiting:  # Not by recursion, since a chain of operations may be long.
             if waiting[-1] in self._tiles:
                 waiting.pop()

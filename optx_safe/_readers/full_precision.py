@@ -41,7 +41,7 @@ def full_precision(
     params: Params,
     state: optax.OptState,
     *,
-    device: jax.Device | jax.sharding.Sharding | None = None,
+    device: Any = None,
 ) -> Params:
     """The true weights: each parameter plus its residual, in at least float32.
 

@@ -81,7 +81,7 @@ class DirectCall:
     def _with_numbers_traced(
         self, function: Callable[[Form, list[Any]], Any], arguments: Tree
     ) -> tuple[Any, Form, list[Any]]:
-        """Python's numbers are traced, as under `jit`, but for those whose values the loss needs."""
+        """Python's numbers are traced, as under `jit`, unless the loss needs their values."""
         given, treedef = flatten(arguments)
         needed = self._needed_values[treedef]
         indices = [i for i in leaves.arrays_in(arguments) if i not in needed]
@@ -138,8 +138,9 @@ class DirectCall:
     def _hand_back(self, error: BaseException, params: Tree, state: Tree) -> None:
         vars(error).update(params=params, state=state)
         error.add_note(
-            f"{self._who}: the step had used up some of its arguments when it failed. The weights and "
-            "the state are in this exception's `params` and `state`. Some leaves have taken the step."
+            f"{self._who}: the step had used up some of its arguments when it failed. "
+            "The weights and the state are in this exception's `params` and `state`. "
+            "Some leaves have taken the step."
         )
 
 

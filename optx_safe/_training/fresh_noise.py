@@ -20,7 +20,7 @@ Labels = Mapping[Var, frozenset[Var]]
 
 
 def stale_sources(program: Program, seeds: Sequence[Var], varying: Collection[Var]) -> Sources:
-    """The `seeds` that some draw's key comes from, while it comes from nothing that is `varying`."""
+    """The `seeds` of each draw whose key comes from nothing that is `varying`."""
     if not (seeds and _has_keys(program)):
         return frozenset()
     labels = {var: frozenset([var]) for var in (*seeds, *varying)}

@@ -1,14 +1,17 @@
 """Opening the operations of an update that take several leaves, so that each leaf can go alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 from jax import lax
 
+from optx_safe._base.trees import Tree
 from optx_safe._engine.update import Ownership
 from optx_safe._ir.platforms import branch_for, platform_of
 from optx_safe._ir.program import Op, Program, Var, closed
 from optx_safe._ir.rewriting import Inliner
 from optx_safe._ir.rules import rule_of
+from optx_safe._ir.tracing import trace
 
 
 class LeafInliner(Inliner):
@@ -25,6 +28,13 @@ class LeafInliner(Inliner):
                 op = self._only_if(index, branch, op)
         self.ownership.see(op)
         return super().add(op)
+
+    def join(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
+        """As `apply`, but the results are shared values, even if they come from one leaf."""
+        program, result = trace(function, *arguments)
+        outputs = [var.fresh() for var in program.outputs]
+        self.add(Op("call", jax.tree.leaves(arguments), outputs, {"is_join": True}, [program]))
+        return jax.tree.structure(result).unflatten(outputs)
 
     def opens(self, call: Op) -> bool:
         # A scalar may be a count, or go into a sum over the leaves.

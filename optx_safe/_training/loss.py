@@ -1,5 +1,6 @@
 """A user's loss on one micro-batch: checked, differentiated, and with random numbers of its own."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from optx_safe._numerics import devices
 from optx_safe._training import fresh_noise, micro_batches, nnx_state
 
 
-class Loss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Loss:
     who: str
     function: Callable[..., Any]
     has_aux: bool

@@ -66,7 +66,7 @@ class Optimizer:
         self.refuse(
             self.leaves.windowed,
             "it gathers gradients over several steps, and no whole gradient ever exists here",
-            "Take the window out of the optimizer. Pass its micro-batches as one batch, with count=.",
+            "Take the window out, and pass its micro-batches as one batch, with count=.",
         )
 
         effects = [op for op in self.program.ops if op.has_effects]

@@ -67,7 +67,7 @@ def _summaries(
     schedule: Schedule, step: Step, names: Mapping[Var, str]
 ) -> tuple[PieceSummary, ...]:
     pieces = schedule.choice.pieces
-    # A leaf's job counts towards the piece that ran before it, and a group's peak towards all of it.
+    # A leaf's job counts towards the piece before it. The pieces of a group share one peak.
     peaks = [(0, 0)] * len(pieces.ops)
     group = schedule.choice.groups[-1]
     for task, held, needs in cost.timeline(schedule.program, step.donated):

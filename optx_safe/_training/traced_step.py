@@ -100,8 +100,8 @@ class TracedStep:
         self._chosen = Planner(gradient, self._step, self._given_bytes, settings.memory).fastest()
         if settings.memory is not None and self._chosen.peak > settings.memory:
             raise ValueError(
-                f"{self._who}: `memory` is {size_text(settings.memory)}, and the leanest step needs "
-                f"{size_text(self._chosen.peak)}, of which its arguments take "
+                f"{self._who}: `memory` is {size_text(settings.memory)}, and the leanest step "
+                f"needs {size_text(self._chosen.peak)}, of which its arguments take "
                 f"{size_text(self._given_bytes)}.\nPass memory={self._chosen.peak:_} or more. "
                 "To need less, raise `count`, or use 8-bit state."
             )

@@ -13,20 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, widened
-from optx_safe._base.trees import Tree
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.update import Ownership, Update
 from optx_safe._ir.fingerprint import Fingerprints
-from optx_safe._ir.program import SMALL, Op, Var, closed
-from optx_safe._ir.tracing import trace
+from optx_safe._ir.program import Var, closed
 from optx_safe._numerics import devices, norms
 from optx_safe._numerics.devices import Axes
-from optx_safe._training import finite, replicas
+from optx_safe._training import replicas
+from optx_safe._training.check import Changes, Check
 from optx_safe._training.leaf_inliner import LeafInliner
 from optx_safe._training.micro_batches import Shares, mean_loss
 from optx_safe._training.optimizer import Optimizer
-
-Changes = dict[Var, Var]  # From the optimizer's variable for an old array to its new value.
 
 
 class Policy(NamedTuple):
@@ -61,7 +58,7 @@ class WholeUpdate:
             sums[weight] = term.with_dtype(widened(weight.dtype))
         owners = {var: var for var in weights.values()} | {x: var for var, x in sums.items()}
         for var, leaf in zip(inputs.state, optimizer.leaves.owners, strict=True):
-            if leaf in weights:
+            if leaf is not None and leaf in weights:
                 owners[var] = weights[leaf]
         self._builder = builder = LeafInliner(Ownership(owners))
         # From the optimizer's variables for the weights and the state to those of this program.
@@ -71,7 +68,7 @@ class WholeUpdate:
         mean = functools.partial(mean_loss, axes=policy.axes)
         loss = builder.apply(mean, inputs.losses, inputs.shares)
         grads, squares = self._means(gradient, sums)
-        norm = self._join(_norm, list(squares.values()), inputs.shares.scale)
+        norm = builder.join(_norm, list(squares.values()), inputs.shares.scale)
         changes = self._changes(self._clipped(grads, norm), loss)
         optimizer.refuse(
             [i for i, var in weights.items() if var in builder.ownership.joined],
@@ -79,21 +76,15 @@ class WholeUpdate:
             "Leaves may meet through norms and flags. Apply it to each leaf alone, or use the "
             "ordinary step, with microbatched_grad.",
         )
-        new, skipped = self._written(changes, squares, loss)
+        check = Check(builder, optimizer, self._old, changes)
+        if policy.skip_nonfinite:
+            check.for_finiteness(loss, squares, clips=policy.max_norm is not None)
+        new, skipped = check.written(inputs.shares.has_weight, policy.axes)
 
         arrays = [new.get(var, old) for var, old in self._old.items()]
         overwrites = {var: self._old[old] for old, var in new.items()}
         program = closed(builder.ops, [*arrays, loss, norm, skipped])
         self.update = Update(program, builder.ownership, sums, overwrites, fingerprints)
-
-    def _join(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
-        """Shared values, even if they come from one leaf."""
-        program, result = trace(function, *arguments)
-        outputs = [var.fresh() for var in program.outputs]
-        self._builder.add(
-            Op("call", jax.tree.leaves(arguments), outputs, {"is_join": True}, [program])
-        )
-        return jax.tree.structure(result).unflatten(outputs)
 
     def _means(
         self, gradient: Gradient, sums: Mapping[Var, Var]
@@ -132,118 +123,15 @@ class WholeUpdate:
             if i not in optimizer.frozen:
                 moved = builder.apply(_moved, weight, results[ends.updates[i]])
                 changes[i] = {ends.weights[i]: moved}
+        owners = builder.ownership.owners
         leaf_of = {var: i for i, var in self._inputs.weights.items()}
         for old, new in zip(ends.old, map(results.get, ends.new), strict=True):
             if new is not None and new is not self._old[old]:
-                owner = builder.ownership.owners.get(new) or builder.ownership.owners.get(
-                    self._old[old]
-                )
+                owner = owners.get(new) or owners.get(self._old[old])
                 if new.aval.sharding != old.aval.sharding:
                     new = builder.apply(devices.resharded_like, new, self._old[old])
                 changes.setdefault(owner and leaf_of[owner], {})[old] = new
         return changes
-
-    def _written(
-        self, changes: Mapping[int | None, Changes], squares: Mapping[int, Var], loss: Var
-    ) -> tuple[Changes, Var]:
-        """What the step writes, and whether it is skipped."""
-        policy, builder, skips = self._policy, self._builder, self._optimizer.skips
-        new = {old: var for own in changes.values() for old, var in own.items()}
-        counts = {var for skip in skips for var in skip.counts}
-        has_skipped = [builder.apply(lax.gt, new[x.total], self._old[x.total]) for x in skips]
-
-        # Each leaf's flags, with the skips that it lies inside.
-        flags: dict[tuple[int, ...], list[Var]] = {}
-        checked: set[Var] = set()
-        for leaf, own in changes.items():
-            inside = tuple(j for j, skip in enumerate(skips) if leaf in skip.leaves)
-            if leaf is not None:
-                flags.setdefault(inside, [])
-            if policy.skip_nonfinite and leaf is not None:
-                flags[inside] += self._flags(leaf, own, new, squares.get(leaf), checked)
-        general = []
-        if policy.skip_nonfinite:
-            # A statistic of the step itself, such as a logged norm, is known too late for this.
-            early = [x for x, var in changes[None].items() if builder.ownership.pass_of(var) <= 1]
-            general.append(self._stay_finite([x for x in early if x not in counts], new))
-            if not all(map(self._removes_nans, squares)) or not squares:
-                general.append(builder.apply(jnp.isfinite, loss))
-
-        def verdict(flags: list[Tree], general: Tree, has_skipped: Tree, has_weight: Any) -> Tree:
-            return _verdict(
-                list(zip(keys, flags, strict=True)), general, has_skipped, has_weight, policy.axes
-            )
-
-        keys, has_weight = list(flags), self._inputs.shares.has_weight
-        commits, keeps_counts = self._join(
-            verdict, [*flags.values()], general, has_skipped, has_weight
-        )
-        skipped = builder.apply(jnp.logical_not, commits)
-        if not policy.skip_nonfinite:
-            commits = keeps_counts = has_weight
-
-        written = {}
-        for old, var in new.items():
-            if commits is None:
-                written[old] = var
-            elif old in counts:
-                written[old] = builder.apply(finite.written, keeps_counts, self._old[old], var)
-            elif old in checked or not policy.skip_nonfinite:
-                written[old] = builder.apply(finite.written, commits, self._old[old], var)
-            else:
-                written[old] = builder.apply(
-                    finite.written_where_finite, commits, *self._pair(old, new)
-                )
-        return written, skipped
-
-    def _flags(
-        self, leaf: int, own: Changes, new: Changes, squares: Var | None, checked: set[Var]
-    ) -> list[Var]:
-        """Whether the gradient is finite, and the new values too if that needs no further pass."""
-        flags = []
-        if squares is not None and not self._removes_nans(leaf):
-            flags.append(self._builder.apply(_has_a_finite_norm, squares))
-        waits = any(map(self._builder.ownership.pass_of, own.values()))
-        if not waits or self._inputs.weights[leaf].size <= SMALL:
-            flags.append(self._stay_finite(list(own), new))
-            checked.update(own)
-        return flags
-
-    def _removes_nans(self, leaf: int) -> bool:
-        return leaf in self._optimizer.leaves.without_nans and self._policy.max_norm is None
-
-    def _stay_finite(self, arrays: Sequence[Var], new: Changes) -> Var:
-        return self._builder.apply(finite.all_stay_finite, [self._pair(old, new) for old in arrays])
-
-    def _pair(self, old: Var, new: Changes) -> Tree:
-        if (header := self._optimizer.headers.get(old)) is None:
-            return (self._old[old], None), (new[old], None)
-        return (self._old[old], self._old[header]), (new[old], new.get(header, self._old[header]))
-
-
-def _verdict(
-    leaves: Sequence[tuple[Sequence[int], Sequence[jax.Array]]],
-    general: Sequence[jax.Array],
-    has_skipped: Sequence[jax.Array],
-    has_weight: jax.Array | None,
-    axes: Axes,
-) -> tuple[jax.Array, jax.Array]:
-    """Whether the step is written, and whether the counts of the optimizer's own skips are."""
-
-    def every(flags: Sequence[Any]) -> jax.Array:
-        return jnp.all(jnp.stack([True, *flags]))
-
-    fine, idle = list(general), []
-    for inside, flags in leaves:
-        idle.append(~every([~has_skipped[j] for j in inside]))
-        fine.append(every(flags) | idle[-1])
-    is_skipped = every(idle) & bool(idle)
-    is_spoiled = ~every(fine) | is_skipped
-    is_spoiled = devices.on_any(
-        is_spoiled, devices.replica_axes(is_spoiled, jnp.asarray(True), axes)
-    )
-    is_real = True if has_weight is None else has_weight
-    return is_real & ~is_spoiled, is_real & (is_skipped | ~is_spoiled)
 
 
 @functools.lru_cache
@@ -260,11 +148,6 @@ def _mean(terms: int, copies: Axes, shards: Axes) -> Callable[..., tuple[jax.Arr
 
 def _norm(squares: Sequence[jax.Array], scale: jax.Array) -> jax.Array:
     return norms.norm_from(sum(squares, jnp.zeros(2, FLOAT32))) / scale
-
-
-@jax.jit
-def _has_a_finite_norm(squares: jax.Array) -> jax.Array:
-    return jnp.isfinite(norms.norm_from(squares))
 
 
 def _scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:

@@ -185,10 +185,25 @@ def test_a_llama_follows_float32_optax_whatever_the_dtype_of_its_files(dtype, fo
     assert_close(found, expected, rtol=5e-3)
 
 
-def test_a_run_of_the_third_release_resumes_without_the_head_that_it_dropped(
-    folder, run, monkeypatch
-):
-    released = ROOT / "tests/released/3/finetune"
+def test_a_run_takes_its_shape_from_the_options_and_resumes_only_with_the_same(folder, run):
+    options = {"length": 8, "rows": 6, "steps": 2}
+    run(micro_batches=3, memory=10**9, **options)
+    run(micro_batches=1, out=folder / "whole", **options)
+    found, expected = (
+        [json.loads(line)["loss"] for line in (folder / out / "log.jsonl").read_text().splitlines()]
+        for out in ("out", "whole")
+    )
+    assert_close(found, expected, rtol=1e-3)
+    with pytest.raises(SystemExit, match="another length and batch and number of micro-batches"):
+        run(steps=2)
+    with pytest.raises(SystemExit, match="must divide the batch"):
+        run(rows=3)
+
+
+# The third release dropped a stored head, and its runs go on without it.
+@pytest.mark.parametrize("release", [3, 4])
+def test_a_run_of_an_earlier_release_resumes(folder, run, monkeypatch, release):
+    released = ROOT / f"tests/released/{release}/finetune"
     shutil.copytree(released, folder / "old")
     monkeypatch.chdir(folder / "old")
     run(model="tiny", steps=20, out=folder / "old/out")

@@ -126,3 +126,31 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(open_model, tmp_pa
     with pytest.raises(SystemExit, match=r"^Cannot load some/model .* is 'yarn'$"):
         open_model("some/model")
     assert asked == ["config.json"]
+
+
+@pytest.mark.parametrize("change", [{"is_causal": False}, {"auto_map": {"AutoModel": "own.Model"}}])
+@pytest.mark.parametrize("settings", [LLAMA, GPT2], ids=["llama", "gpt2"])
+def test_a_setting_that_changes_the_model_is_refused(open_model, tmp_path, settings, change):
+    with pytest.raises(SystemExit, match=f"its {next(iter(change))} must be"):
+        open_model(write(tmp_path, settings | change))
+
+
+def test_an_unknown_tensor_is_refused_and_a_stored_constant_is_not(open_model, tmp_path):
+    def with_a_tensor(name):
+        file = tmp_path / "model.safetensors"
+        write(tmp_path, LLAMA)
+        more = {f"model.layers.0.self_attn.{name}": np.zeros(32, "float32")}
+        safetensors.numpy.save_file(safetensors.numpy.load(file.read_bytes()) | more, file)
+        return open_model(str(tmp_path))
+
+    assert with_a_tensor("rotary_emb.inv_freq").config.hidden_size == 32
+    with pytest.raises(SystemExit, match=r"its files have .*q_proj\.bias"):
+        with_a_tensor("q_proj.bias")
+
+
+def test_a_large_integer_rope_theta_is_the_same_number(open_model, tmp_path):
+    def loss(theta):
+        model = open_model(write(tmp_path, LLAMA | {"rope_theta": theta}))
+        return llama.loss(model.weights(), TOKENS, model.config)
+
+    assert loss(2**32) == loss(2.0**32)

@@ -257,6 +257,21 @@ def test_equinox_as_it_is(call):
     assert found.activation is model.activation
 
 
+def test_equinox_with_dropout_and_a_state_for_the_whole_model():
+    def loss(model, x, key):
+        return error(jax.vmap(lambda row: model(row, key=key))(x.astype(jnp.bfloat16)))
+
+    key = jax.random.key(0)
+    linear = eqx.nn.Linear(WIDTH, WIDTH, dtype=jnp.bfloat16, key=key)
+    model = eqx.nn.Sequential([linear, eqx.nn.Dropout(0.25)])
+    tx = ox.mixed_precision(ox.quantize_state(optax.sgd(1.0, 0.9)))
+    found, state, _ = run(ox.train_step(tx, loss), tx, model, X, key, steps=1)
+    grad = eqx.filter_grad(loss)(model, X, key).layers[0].weight.astype("float32")
+    stepped = ox.full_precision(found, state).layers[0].weight
+    assert_close(stepped, linear.weight.astype("float32") - grad, atol=1e-4)
+    assert found.layers[1].p == 0.25
+
+
 def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(WIDTH, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))

@@ -422,3 +422,8 @@ def test_rows_split_across_shard_map_share_their_header():
 def test_a_jitted_init_is_not_folded_into_constants():
     text = jax.jit(ox.quantize_state(ADAM).init).lower(jnp.zeros((256, 256))).compile().as_text()
     assert " reduce(" in text or " reduce-window(" in text
+
+
+def test_one_inside_another_raises_no_alarm():
+    tx = ox.quantize_state(ox.quantize_state(ADAM))
+    assert_close(train(tx, MATRIX, [MATRIX])[0], train(ADAM, MATRIX, [MATRIX])[0], atol=1e-5)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optx_safe._base import hyperparams as hyper
+from optx_safe._base import keywords
 from optx_safe._base.by_value import Transformation, by_value
 from optx_safe._base.coded import Codes, boxes_inside, boxes_outside, is_codes
 from optx_safe._base.dtypes import shape_of
@@ -109,7 +110,10 @@ def quantize_state(
         _check_codes(stored, width)
         if not walk.rounding_stages(state):
             step = step.with_leaves(map(LeafStep.widened, step.leaves))
-        choice.check(step, stored)
+        if keywords.DECODED not in step.keywords:
+            choice.check(step, stored)
+        if walk.first(stored, lambda stage: stage.view == "decoded"):
+            step = step.with_keywords(**{keywords.DECODED: None})
         state = state._replace(dither_step=state.dither_step + 1)
         steps, new = coded_step.update(wrapped, step, stored, _seeds(state), width)
         # Moving a box keeps the order of the leaves, so this puts each back where it was.
