@@ -197,9 +197,7 @@ def main(
     length = min(batches.length, source.config.max_position_embeddings) + 1
     rows = files.packed_rows(content, source.tokenizer, length, by_line)
     if len(rows) < 2 * batches.rows:
-        sys.exit(
-            f"The text is too short: it fills {len(rows)} rows of tokens, and needs {2 * batches.rows}."
-        )
+        sys.exit(f"The text is too short: it fills {len(rows)} rows, and needs {2 * batches.rows}.")
     if rows.max() >= source.config.vocab_size:
         sys.exit(f"The tokenizer gives token {rows.max()}, which {model} has no row for.")
     rows = np.random.default_rng(0).permutation(rows)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optx_safe._base.dtypes import INT32, is_half, widened
+from optx_safe._base.dtypes import INT32
 from optx_safe._ir import indices
 from optx_safe._ir.building import Builder, constant
 from optx_safe._ir.loops import In
@@ -342,19 +342,9 @@ class Tile(Builder):
             assert axis is not None
             shape = axis.outer, self._slicing.length, axis.inner
             outputs = [indices.on_a_tile(self, new, axis.position, self._start, shape)]
-        elif how == "sum" and is_half(first.dtype):
-            outputs = self._widened(new)
         else:
             self.add(new)
         self._tiles.update(zip(zip(op.outputs, way.outputs, strict=True), outputs, strict=True))
-
-    def _widened(self, op: Op) -> Sequence[Var]:
-        """A term of a sum is not rounded."""
-        dtype = widened(op.outputs[0].dtype)
-        op = op.replace(outputs=[op.outputs[0].with_dtype(dtype)])
-        if "preferred_element_type" in op.params:
-            return self.add(op.replace(params={**op.params, "preferred_element_type": dtype}))
-        return self.add(op.replace(inputs=[self.cast(var, dtype) for var in op.inputs]))
 
     def _branch(self, branch: Slicing, way: Way, inputs: Sequence[Var]) -> Program:
         start = self._start.fresh()

@@ -138,6 +138,7 @@ def with_a_loop(
     chains = _sums_taken_over(slicing, results)
     taken = {op for chain in chains.values() for op in chain}
     after = [op for op in after if op not in taken]
+    # Each turn's term is rounded once, as JAX rounds the whole. Their sum is in float32.
     unrounded = {var: var.with_dtype(widened(var.dtype)) for var in _half_sums(slicing, results)}
     after = [conversion(wide, var) for var, wide in unrounded.items() if var not in chains] + after
     starts = first_rows(first_row(), size, slicing.length)

@@ -12,7 +12,13 @@ from optx_safe._ir.program import Op, Program, Reduction, Rows, Var
 from optx_safe._ir.zeros import zeros_of
 
 Arrays = Sequence[Any]
-_JOIN = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "and": lax.min, "or": lax.max}
+_JOIN = {
+    "sum": jnp.add,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
 
 
 def run_loop(

@@ -6,10 +6,11 @@ import numpy as np
 import optax
 import pytest
 
+import optx_safe as ox
 from optx_safe._engine import planner
 from optx_safe._ir import tiling
 from tests.helpers import random_like
-from tests.training.steps import TX, assert_ordinary, error, plan_of, shape
+from tests.training.steps import TX, assert_ordinary, error, ordinary, plan_of, run, shape
 
 WORDS, SIZE = 601, 8  # A prime vocabulary, so that its last block is short.
 
@@ -111,6 +112,23 @@ def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
     monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
     assert_ordinary(TX, CASES[name], PARAMS, TOKENS, count=2, max_norm=0.5)
     assert len(loops) >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_bfloat16_tiles_and_8_bit_blocks_follow_the_float32_gradient(
+    count, small_tiles, monkeypatch
+):
+    monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
+    loss = language_model(lambda z, y: HEADS["masked"](z.astype("float32"), y), by_hand)
+    tx = ox.mixed_precision(ox.quantize_state(optax.sgd(1.0, 0.9)))
+    half = optax.tree.cast(PARAMS, "bfloat16")
+    found = run(jax.jit(ox.train_step(tx, loss, count=count)), tx, half, TOKENS, steps=1)
+    wide = optax.tree.cast(half, "float32")
+    expected = run(ordinary(optax.sgd(1.0), loss, count), optax.sgd(1.0), wide, TOKENS, steps=1)
+    off, moved = (optax.tree.sub(x, expected[0]) for x in (ox.full_precision(*found[:2]), wide))
+    # Each activation has 8 bits, and some dozens of them lie between a weight and the loss.
+    assert optax.tree.norm(off) < 0.03 * optax.tree.norm(moved)
 
 
 @pytest.mark.parametrize("name", CASES)
