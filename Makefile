@@ -33,7 +33,7 @@ test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 # The slow tests run the manual and the examples, which are written for the JAX of `make test`.
-SUBSET := --sample
+SUBSET := --other-release -m ''
 
 test-oldest:
 	$(MAKE) test test-wheel VENV=.venv-oldest ARGS="$(SUBSET)" \

@@ -1,7 +1,5 @@
-import collections
 import gc
 import importlib
-import itertools
 import os
 import warnings
 from pathlib import Path
@@ -21,36 +19,40 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run one case in five of each test")
+    parser.addoption(
+        "--other-release", action="store_true", help="run only what can differ on another JAX"
+    )
 
 
-def _one_in(every):
-    """A predicate that holds for the first case of each test, and then for one in `every`."""
-    seen = collections.defaultdict(itertools.count)
-    return lambda item: next(seen[item.function]) % every == 0
+def _reads_programs(item):
+    """These read JAX's own programs, whose primitives and parameters change between releases."""
+    return item.path.parent.name in ("ir", "training")
 
 
-def _case(item, argument):
-    return item.callspec.params.get(argument) if hasattr(item, "callspec") else None
+def _can_differ(item, seen):
+    """Besides those: what the compiler allocates, and one case of each test for JAX's interface."""
+    if "temporar" in item.name or item.path.name == "test_memory.py":
+        return True
+    if item.get_closest_marker("slow"):
+        return False
+    is_first = item.function not in seen
+    seen.add(item.function)
+    return is_first or _reads_programs(item)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
-    """No case is dropped: what `make test` leaves out is marked slow, or counted as deselected."""
-    if config.getoption("--sample"):
-        sampled, kept, left_out = _one_in(5), [], []
+    if config.getoption("--other-release"):
+        seen, chosen = set(), {True: [], False: []}
         for item in items:
-            # Temporaries change with each release of JAX, so all those tests stay.
-            stays = sampled(item) or "temporar" in item.name or item.path.name == "test_memory.py"
-            (kept if stays else left_out).append(item)
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = kept
-        return
-    quick, quick_eager = _one_in(5), _one_in(3)
+            chosen[_can_differ(item, seen)].append(item)
+        config.hook.pytest_deselected(items=chosen[False])
+        items[:] = chosen[True]
     for item in items:
         # An eager call compiles each operation on its own, and its jitted twin always runs.
-        repeats_a_twin = _case(item, "variant") == "eager" and not quick_eager(item)
-        if repeats_a_twin or (item.get_closest_marker("costly") and not quick(item)):
+        # A direct call of `train_step` is no such twin.
+        variant = item.callspec.params.get("variant") if hasattr(item, "callspec") else None
+        if variant == "eager" and not _reads_programs(item):
             item.add_marker(pytest.mark.slow)
 
 
@@ -65,7 +67,7 @@ def x64():
 @pytest.fixture
 def nnx(request):
     """NNX imports private parts of JAX, so the newest JAX may be ahead of it."""
-    if request.config.getoption("--sample"):
+    if request.config.getoption("--other-release"):
         return pytest.importorskip("flax.nnx", exc_type=ImportError)
     return importlib.import_module("flax.nnx")
 

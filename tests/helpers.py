@@ -126,3 +126,9 @@ def collectives(compiled):
 
 def is_scalar(result_type):
     return re.fullmatch(r"\(?((/\*index=\d+\*/)?\w+\[\](, )?)+\)?", result_type)
+
+
+def quick(cases, *chosen):
+    """For `parametrize`. `make test` runs the `chosen` cases, and `make test-slow` the others."""
+    assert set(chosen) <= set(cases)
+    return [pytest.param(case, marks=() if case in chosen else pytest.mark.slow) for case in cases]

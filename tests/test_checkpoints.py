@@ -52,7 +52,7 @@ def with_pickle(tree, *_):
 SAVERS = [with_orbax, with_flax, with_equinox, with_pickle]
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "round_trip"), in_turn(SAVED, SAVERS))
 def test_resuming_inside_a_window_is_bit_exact(name, round_trip, tmp_path):
     tx = SAVED[name]

@@ -29,6 +29,7 @@ def test_code_blocks(page, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [*filter(inspect.isfunction, PUBLIC), check_transformation])
 def test_docstring_examples(function):
     names = {"jax": jax, "jnp": jnp, "optax": optax, "optx_safe": optx_safe}

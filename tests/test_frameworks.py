@@ -39,7 +39,7 @@ def error(prediction):
     return jnp.mean((prediction.astype(jnp.float32) - Y) ** 2)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @setups
 def test_nnx(nnx, tx, dtype):
     class NnxModel(nnx.Module):
@@ -85,6 +85,7 @@ def test_a_rebuilt_nnx_optimizer_does_not_trace_again(nnx):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 @setups
 def test_train_state(tx, dtype):
     init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, None))
@@ -132,7 +133,7 @@ class EqxModel(eqx.Module):
         return self.gain * jax.vmap(self.mlp)(x)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @setups
 @pytest.mark.parametrize("seen", [lambda _: True, eqx.is_array, eqx.is_inexact_array])
 def test_equinox(tx, dtype, seen):

@@ -17,7 +17,7 @@ STRICT = TRANSFORMATIONS | {
 }
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtypes"),
     [
@@ -37,7 +37,7 @@ def test_invariants_under_strict_promotion(name, dtypes):
         )
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -52,6 +52,7 @@ def test_other_arrangements(tx):
     check_transformation(tx, {"w": jnp.ones(3), "steps": jnp.int32(0)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_differentiable(name):
     tx, params = STRICT[name], jnp.ones(2, jnp.bfloat16)
@@ -63,7 +64,7 @@ def test_differentiable(name):
     assert jnp.isfinite(slope).all() and (slope != 0).all()
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"), in_turn(TRANSFORMATIONS, [jax.disable_jit, chex.fake_jit, jax.debug_nans])
 )

@@ -78,7 +78,7 @@ def test_an_exception_is_given_its_property():
         check_transformation(with_one_cached_array(), PARAMS)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "tx",
@@ -97,7 +97,7 @@ def test_sound_optimizers_pass_on_large_leaves(tx, dtype):
     check_transformation(tx, {"w": jnp.linspace(-1, 1, 300_000).astype(dtype)})
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [
@@ -141,6 +141,7 @@ class TestWithChexVariants(chex.TestCase):
         check_transformation(optax.GradientTransformation(tx.init, self.variant(tx.update)), PARAMS)
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_load_it():
     code = "import sys, optx_safe; sys.exit('optx_safe.testing' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -62,6 +62,7 @@ def nnx_steps(nnx, model, optimizer, steps, jit=True):
     return ox.full_precision(nnx.state(model, nnx.Param), optimizer.opt_state)["kernel"][...]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 def test_nnx_optimizer(nnx, jit):
     model, optimizer = nnx_pair(nnx, names=None)
@@ -69,7 +70,7 @@ def test_nnx_optimizer(nnx, jit):
     assert len(codes_in(optimizer.opt_state)) == 2
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @mesh_kinds
 @pytest.mark.parametrize("jit", [False, True])
@@ -91,6 +92,7 @@ def test_sharded_nnx_resumes_into_its_abstract_self(nnx, kind, jit, tmp_path):
     assert_follows_float32(found, 4)
 
 
+@pytest.mark.slow
 def test_readers_on_an_nnx_optimizer(nnx):
     inner = ox.accumulate(ox.skip_spikes(ox.quantize_state(optax.trace(0.5))), 2)
     model, optimizer = nnx_pair(
@@ -114,7 +116,7 @@ def test_readers_on_an_nnx_optimizer(nnx):
     assert_same_bits(jax.tree.leaves(fresh.opt_state), jax.tree.leaves(state))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @mesh_kinds
 @pytest.mark.parametrize("names", [(None, "b"), ("a", "b")])
@@ -138,6 +140,7 @@ def test_linen_with_get_sharding(kind, names):
     assert_follows_float32(weights, 3)
 
 
+@pytest.mark.slow
 def test_boxes_change_no_bit_with_a_leaf_left_out_and_in_a_partition():
     def run(box):
         params = {"a": box(KERNEL), "b": box(KERNEL), "c": box(KERNEL)}

@@ -88,6 +88,7 @@ def saved(request):
     return {name: state for folder in SAVED_IN for name, state in request.param(folder).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL_SAVED)
 def test_a_released_state_opens_and_the_run_goes_on(saved, name):
     tx, (params, state) = ALL_SAVED[name], saved[name]
@@ -130,6 +131,7 @@ def test_a_run_that_skip_spikes_had_stalled_goes_on():
     assert train(ox.skip_spikes(ox.sgd(1.0)), 0.0, [1.0, 0.0, 0.0] * 10, state=state)[0] == -10
 
 
+@pytest.mark.slow
 def test_they_unpickle_before_the_package_is_imported():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['transformations']['sgd'])"
     pickled = (RELEASED / "transformations.pickle").read_bytes()

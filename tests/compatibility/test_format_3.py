@@ -37,6 +37,7 @@ def saved():
     return pickle.loads((FOLDER / "states.pickle").read_bytes())
 
 
+@pytest.mark.slow
 def test_flax_and_orbax_restore_what_pickle_does(saved):
     like = {}
     for name in format_3.NAMES:
@@ -50,7 +51,7 @@ def test_flax_and_orbax_restore_what_pickle_does(saved):
     assert_same_bits(found, {name: saved[name] for name in like})
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", format_3.NAMES)
 def test_a_run_keeps_every_value_and_goes_on(saved, name):
     expected = pickle.loads((FOLDER / "expected.pickle").read_bytes())[name]

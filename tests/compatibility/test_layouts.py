@@ -45,6 +45,7 @@ def from_orbax():
         return checkpointer.restore(FOLDER / "orbax", like())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restore", [from_pickle, from_flax, from_equinox, from_orbax])
 def test_the_migration_keeps_every_value(nnx, restore):
     decoded = pickle.loads((FOLDER / "decoded.pickle").read_bytes())
@@ -59,6 +60,7 @@ def test_the_migration_keeps_every_value(nnx, restore):
         assert_same_bits(state.inner_state[:2], old.inner_state[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["partitioned", "belief"])
 def test_a_pickled_state_also_runs_as_it_is(nnx, name):
     (params, old), tx = from_pickle()[name], layouts.optimizer(name)

@@ -10,6 +10,7 @@ from tests.helpers import TRANSFORMATIONS
 PARAMS = {"b": jnp.ones(2), "w": jnp.ones((2, 3), jnp.bfloat16), "act": jnp.tanh}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_numpy_state_passes_until_the_parameters_change_dtype(name):
     tx = TRANSFORMATIONS[name]

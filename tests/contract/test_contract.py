@@ -67,6 +67,7 @@ MISMATCHES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("grads", "error", "text"), MISMATCHES)
 def test_mismatch_with_params(tx, grads, error, text, variant):
     with pytest.raises(error, match=text):
@@ -166,7 +167,7 @@ def test_init_takes_abstract_parameters(tx):
     assert_same_bits(tx.init(jax.eval_shape(lambda: params)), tx.init(params))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_parameters_may_be_references(name):
     tx, params = TRANSFORMATIONS[name], {"w": jnp.ones(2, jnp.bfloat16)}
@@ -183,14 +184,14 @@ def test_passing_checks_name_no_paths(tx, monkeypatch):
     assert jax.eval_shape(tx.update, PARAMS, state, PARAMS)[0].keys() == PARAMS.keys()
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [{}, (), jnp.ones((0, 3)), {"m": optax.MaskedNode(), "w": 1.0}])
 def test_odd_trees(tx, params):
     found, _ = train(tx, params, [params] * 2)
     assert jax.tree.map(jnp.shape, found) == jax.tree.map(jnp.shape, params)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 def test_python_and_numpy_leaves_are_what_jax_makes_of_them(tx, variant):
     params = {"python": 1.0, "numpy": np.ones(2), "weak": jnp.asarray(1.0), "scalar": np.float32(1)}
     arrays = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), params)
@@ -198,7 +199,7 @@ def test_python_and_numpy_leaves_are_what_jax_makes_of_them(tx, variant):
     assert_close(train(tx, params, [params] * 3, variant, state), train(tx, arrays, [arrays] * 3))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 def test_frozen_leaves_have_no_state_and_do_not_change(tx):
     frozen = {"n": jnp.int32(10), "on": jnp.array([True]), "key": jax.random.key(0)}
     grads = jax.grad(lambda p: (p["a"] * p["b"]).sum(), allow_int=True)(PARAMS | frozen)
@@ -210,6 +211,7 @@ def test_frozen_leaves_have_no_state_and_do_not_change(tx):
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(plain_state))
 
 
+@pytest.mark.slow
 def test_integer_leaf_passes_through_optax_apply_updates(tx, variant):
     def step(params):
         grads = jax.grad(lambda p: p["w"] ** 2, allow_int=True)(params)
@@ -218,7 +220,7 @@ def test_integer_leaf_passes_through_optax_apply_updates(tx, variant):
     assert_same_bits(variant(step)({"w": 1.0, "n": jnp.int32(10)})["n"], jnp.int32(10))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 def test_none_freezes_a_float_leaf_for_one_step(tx, variant):
     params, state = train(tx, PARAMS, [random_like(PARAMS, seed) for seed in range(6)])
     grads = {"a": PARAMS["a"], "b": None}

@@ -18,6 +18,7 @@ def kinds(report):
     return [finding.kind for finding in report.findings]
 
 
+@pytest.mark.slow
 def test_a_seven_billion_weight_model_from_shapes():
     matrix = jax.ShapeDtypeStruct((2048, 3500), jnp.bfloat16)
     params = {f"layer_{i}": {"up": matrix, "down": matrix} for i in range(500)}
@@ -45,6 +46,7 @@ def test_unlike_names_stay_short_too():
 STOCHASTIC = ox.mixed_precision(ox.sgd(1.0), rounding="stochastic")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "params", "grads", "expected"),
     [
@@ -136,6 +138,7 @@ def lora(trained):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "expected"),
     [
@@ -201,6 +204,7 @@ def test_a_jitted_update_hides_no_wrong_order():
     assert kinds(report) == ["depends-on-loss-scale"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "params", "reason"),
     [

@@ -84,7 +84,7 @@ def open_model(monkeypatch):
     return model_files.open_model
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_and_its_export_have_the_logits_of_transformers(name, open_model, tmp_path):
     expected = json.loads((ROOT / "tests/examples/transformers_logits.json").read_text())[name]

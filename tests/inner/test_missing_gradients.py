@@ -25,6 +25,7 @@ def only_b(*values):
     return [{"a": 1.0, "b": value} for value in values]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("values", [(4.0, None), (None, 4.0)])
 def test_a_window_counts_it_as_zero(window, values):
@@ -38,6 +39,7 @@ def test_so_does_one_that_is_flushed_or_part_of_a_chain(variant):
     assert train(every, PAIR, only_b(4.0, None), variant)[0]["b"] == -4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", WINDOWS)
 def test_a_leaf_with_no_gradient_in_a_whole_window_stays_still(window):
     tx, ones = WINDOWS[window](optax.adamw(0.1, weight_decay=0.5)), dict.fromkeys("ab", ZERO + 1)
@@ -47,6 +49,7 @@ def test_a_leaf_with_no_gradient_in_a_whole_window_stays_still(window):
     assert_same_bits(*(optax.tree.get(x, "mu")["b"] for x in (later, state)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [(0.0, None), (-0.0, None), (1.0, -1.0, None)])
 def test_gradients_that_sum_to_zero_still_bring_decay(values):
     tx = ox.accumulate(ox.sgd(1.0, weight_decay=0.5), len(values))
@@ -58,6 +61,7 @@ def test_the_residual_of_a_released_leaf_is_kept():
     assert ox.full_precision(*train(tx, ones, [[jnp.bfloat16(2.0**-11)], [None]])) == [1 - 2.0**-12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [lambda tx: tx, ox.quantize_state, lambda tx: ox.quantize_state(ox.accumulate(tx, 1))],

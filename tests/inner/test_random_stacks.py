@@ -164,6 +164,7 @@ def test_jitted(layers, core, seed):
     check_against_model(layers, core, seed, jax.jit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layers",
     [

@@ -39,13 +39,14 @@ def window(k, **settings):
     return ox.accumulate(ox.sgd(1.0), k, **settings)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @wrappers
 def test_none_does_not_revive_a_closed_window(wrap, variant):
     grads = [{"a": 1.0, "b": b} for b in (100.0, 100.0, None, 2.0)]
     assert train(wrap(window(2)), PAIR, grads, variant)[0]["b"] == -100 - 1
 
 
+@pytest.mark.slow
 @wrappers
 def test_a_leaf_that_is_left_out_of_a_window_does_not_enter_the_norm(wrap, variant):
     tx = wrap(ox.accumulate(optax.chain(optax.clip_by_global_norm(1.0), ox.sgd(1.0)), 2))

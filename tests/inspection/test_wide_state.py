@@ -37,6 +37,7 @@ def own_centered(update_mean):
 CENTERED = optax.rmsprop(1e-3, centered=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [

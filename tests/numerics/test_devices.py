@@ -27,7 +27,7 @@ mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit],
 SHARDED = TRANSFORMATIONS | {"around-optax": ox.mixed_precision(ox.accumulate(optax.adam(0.1), 2))}
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), in_turn(SHARDED, [AxisType.Explicit, AxisType.Auto]), ids=str
 )
@@ -114,6 +114,7 @@ def test_shard_map_communicates_once_a_window(kind, check_vma, variant):
     assert [(op, always) for op, _, always in found] == [("all-reduce", False)]
 
 
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @pytest.mark.parametrize(
     "wrap",
@@ -167,7 +168,7 @@ LOCAL_GRADS = RNG.integers(-4, 5, (5, 4, 64)).astype(jnp.bfloat16)
 LOCAL_GRADS[1, 2, 7] = np.nan
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "unchecked", "pmap", "vmap"])
 def test_replicas_agree_when_one_overflows(how):
     expected, state_alone = train(ALONE, ONES, LOCAL_GRADS.mean(1))
@@ -196,7 +197,7 @@ def test_replicas_agree_when_one_overflows(how):
 
 
 # Each shard dithers its codes by its own positions; test_quantize_state.py has that case.
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(TRANSFORMATIONS) - {"quantized", "8-bit-stack"}))
 def test_shards_of_one_parameter_inside_shard_map(name):
     tx, plain = TRANSFORMATIONS[name], jnp.linspace(-1, 1, 8)
@@ -231,6 +232,7 @@ def test_a_misspelt_axis():
         tx.init(jnp.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", [optax.chain, ox.guard, lambda tx: tx])
 def test_replicas_under_vmap_skip_together_through_any_stage(between):
     tx = ox.skip_nonfinite(between(ox.accumulate(ox.sgd(1.0), 2, axis_name="d")))
@@ -259,7 +261,7 @@ def test_one_replicas_padding_is_no_skip():
     assert (w, state.scale, state.total_notfinite) == (-2, 1, 0)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "gradients"), in_turn(SHARDED, [P(), P("x")]), ids=str)
 def test_sharded_state_for_replicated_weights(name, gradients):
     tx, plain = SHARDED[name], random_like(jnp.ones((8, 2), jnp.bfloat16), 0)

@@ -31,7 +31,7 @@ def exported_step(tx, platform, shapes=lambda leaves: leaves):
     return step, exported.mlir_module()
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "platform"), in_turn(TRANSFORMATIONS, ["cuda", "tpu"]))
 def test_each_platforms_program_gives_the_cpus_results(name, platform):
     tx = TRANSFORMATIONS[name]
@@ -50,7 +50,7 @@ def test_rocm_gets_the_branch_order_of_cuda():
     assert operations("rocm") == operations("cuda") != operations("tpu")
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_symbolic_shapes(name):
     tx, (rows,) = TRANSFORMATIONS[name], export.symbolic_shape("rows")

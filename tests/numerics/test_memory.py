@@ -25,6 +25,7 @@ def temporaries(tx, dtype=jnp.float32, shapes=SHAPES, sharding=None, **extra):
     return round(compiled.memory_analysis().temp_size_in_bytes / sum(map(math.prod, shapes)), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -53,6 +54,7 @@ def test_traced_weight_and_flush_cost_no_memory():
     assert temporaries(ox.accumulate(ox.adadelta(), 8), weight=2.0, flush=False) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_compensation_needs_two_bytes_for_one_leaf_at_a_time(dtype):
     tx = ox.mixed_precision(ox.adadelta())
@@ -65,6 +67,7 @@ def test_other_roundings_need_none(rounding):
     assert temporaries(ox.mixed_precision(ox.adadelta(), rounding=rounding), jnp.bfloat16) == 0
 
 
+@pytest.mark.slow
 def test_skipping_around_accumulation_needs_only_the_finiteness_test():
     tx = ox.mixed_precision(ox.loss_scaling(ox.accumulate(ox.adadelta(), 8)))
     assert temporaries(tx, jnp.float16) <= 2
@@ -75,7 +78,7 @@ def test_skipping_needs_no_more_than_optax():
     assert temporaries(ox.skip_nonfinite(ox.adadelta())) <= theirs
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("between", [ox.guard, optax.chain, lambda tx: optax.chain(ox.guard(tx))])
 def test_guards_and_chains_add_none(between):
     def stack(between):
@@ -87,13 +90,14 @@ def test_guards_and_chains_add_none(between):
         assert found == temporaries(stack(lambda tx: tx), jnp.float16, **extra) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("residual", [jnp.bfloat16, jnp.int8])
 def test_a_narrow_residual_needs_six_bytes_for_one_leaf_at_a_time(residual):
     tx = ox.mixed_precision(optax.adamw(0.1), residual_dtype=residual)
     assert temporaries(tx, jnp.bfloat16) <= 6 / 4
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "peak"), [({"rounding": "stochastic"}, 7.5), ({"residual_dtype": "int8"}, 8.5)]
 )
@@ -106,7 +110,7 @@ def test_the_peak_of_8_bit_adamw(settings, peak):
     assert 2 + 2 + state + temporaries(tx, jnp.bfloat16, shapes) <= peak - 0.5
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("skip", [ox.skip_nonfinite, ox.loss_scaling, ox.skip_spikes])
 def test_a_skip_around_8_bit_state_adds_under_a_byte(skip):
     def measured(skip):
@@ -116,6 +120,7 @@ def test_a_skip_around_8_bit_state_adds_under_a_byte(skip):
     assert measured(skip) < measured(lambda tx: tx) + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_mesh_of_one_device_takes_turns_too(kind):
     tx = ox.mixed_precision(ox.quantize_state(optax.adamw(0.1)), residual_dtype="int8")

@@ -26,6 +26,7 @@ def last_place(x, dtype):
     )
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(
@@ -48,6 +49,7 @@ def test_integer_residuals_have_the_whole_range(residual, weight):
     assert_close((np.float64(params) / np.float64(start)).mean(), 1.1, rtol=0.005)
 
 
+@pytest.mark.slow
 @halves
 @integers
 def test_a_zero_update_changes_no_bit_and_infinity_stays(dtype, residual):
@@ -58,6 +60,7 @@ def test_a_zero_update_changes_no_bit_and_infinity_stays(dtype, residual):
     assert found[0] == jnp.inf
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize(
     ("settings", "places"),

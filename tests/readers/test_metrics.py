@@ -95,6 +95,7 @@ class Confusing(NamedTuple):
     hyperparams: dict
 
 
+@pytest.mark.slow
 def test_no_parameters_name_confuses_it():
     named = Confusing(ZERO, ZERO, {"learning_rate": ZERO, "inner_states": {"steps": ZERO}})
     tx = optax.chain(STACK, optax.trace(0.5))
@@ -117,6 +118,7 @@ def test_measurements_keep_their_names_and_lose_none():
     }
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizer(nnx):
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, STACK, wrt=nnx.Param)

@@ -37,7 +37,7 @@ def near(found, expected, share):
         )
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STACKS)
 def test_a_float32_run_goes_on_in_codes_and_comes_back(name):
     plain_tx, tx = STACKS[name](lambda tx: tx), STACKS[name](every_wrapper)
@@ -71,6 +71,7 @@ def stack(bits):
     return ox.mixed_precision(ox.loss_scaling(inner, init_scale=2.0, growth_interval=2))
 
 
+@pytest.mark.slow
 def test_other_bits_keep_the_window_only_if_the_wrappers_come_along():
     half, grads = optax.tree.cast((PARAMS, GRADS), jnp.bfloat16)
     params, state = train(stack(8), half, grads)
@@ -110,6 +111,7 @@ def test_a_state_that_does_not_fit_is_refused_by_leaf(plain, error, text, varian
         variant(ox.from_plain_state)(plain, ox.quantize_state(ADAM).init(PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_state_from_the_host_takes_the_sharding_of_like(kind):
     sharding = NamedSharding(jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2), P("x", "y"))

@@ -24,6 +24,7 @@ from tests.training.steps import (
 pytestmark = pytest.mark.usefixtures("piece_by_piece")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
 def test_a_print_in_an_activation(wrap, variant):
     printed = []

@@ -34,6 +34,7 @@ def draws(noise, count, *args, **kwargs):
     return drawn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "key"),
     [

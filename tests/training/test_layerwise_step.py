@@ -56,7 +56,7 @@ def ordinary(tx, max_norm=None, frozen=lambda path: False):
     return step
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "settings"),
     [
@@ -90,7 +90,7 @@ def test_equal_micro_batches_aux_and_further_arguments_with_no_jit():
     )
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda tx: tx, ox.guard], ids=["optax", "ours"])
 def test_integer_and_key_leaves_give_dropout(wrap):
     fixed = {"key": jax.random.split(jax.random.key(0), 3), "gain": jnp.arange(1, 4)}
@@ -110,6 +110,7 @@ def test_integer_and_key_leaves_give_dropout(wrap):
     assert_close(found, optax.tree.add_scale(PARAMS, -0.3, grads), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda tx: tx, ox.mixed_precision], ids=["outside", "inside"])
 def test_a_frozen_group_has_no_gradient(wrap):
     @jax.custom_vjp
@@ -133,6 +134,7 @@ def test_a_group_that_only_decays_still_does():
     assert_close(run(build(tx), PARAMS, tx.init(PARAMS), 1)[0], optax.tree.scale(0.5, PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -171,7 +173,7 @@ def test_following_the_advice_on_nnx_dropout_gives_each_layer_its_own_mask(nnx):
     assert len(np.unique(biases(reseeded), axis=0)) == 3
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("grad_dtype", [None, "float32"])
 def test_8_bit_state_moves_between_the_two_steps_and_resumes(grad_dtype):
     seen, half = set(), model.init("bfloat16")
@@ -206,6 +208,7 @@ def test_tiny_layers_that_share_a_header():
     assert_close((found["layers"], info["norm"]), (np.tile([0.94, 0.92], (4, 1)), 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -235,7 +238,7 @@ def poisoned(weights, carry, batch):
     return model.layer(weights, carry | {"penalty": carry["penalty"] + zero}, batch)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("max_norm", [None, 1.0])
 def test_a_layer_whose_gradient_is_not_finite_skips_the_whole_step(max_norm):
     tx, half = stack(), model.init("bfloat16")
@@ -306,7 +309,7 @@ def test_four_devices(kind, spec):
     assert not any(re.search(r"\[3,64,", result) for _, result, _ in collectives(step))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @pytest.mark.parametrize(
     ("dtype", "settings"),

@@ -155,6 +155,7 @@ def test_a_weight_must_be_a_function():
         ox.microbatched_grad(loss, 2, weight=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("names", ["w", "bw"])
 def test_a_data_parallel_mesh(kind, names):

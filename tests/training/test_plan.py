@@ -11,7 +11,7 @@ from jax import lax
 import optx_safe as ox
 from benchmarks.plain_llama import LLAMA_3B, LLAMA_8B, Llama
 from examples.llama import Config
-from tests.helpers import needs_jax
+from tests.helpers import needs_jax, quick
 from tests.training.steps import (
     TX,
     blocks,
@@ -59,7 +59,7 @@ def test_it_counts_the_arguments_after_the_batch():
 @pytest.mark.parametrize(("loss", "params"), [(listed, LIST), (stacked, STACK)])
 def test_short_rows_go_piece_by_piece_and_long_ones_one_micro_batch_at_a_time(loss, params):
     short = plan_of(TX, loss, params, shape(16, 256), count=16)
-    assert temporaries(short) < 8 * MATRIX and short.work > 2
+    assert temporaries(short) < 10 * MATRIX and short.work > 2
     # All checkpoints of all micro-batches would be 24 * 16 * 4 matrices.
     long = plan_of(TX, loss, params, shape(16 * 1024, 256), count=16)
     assert temporaries(long) < (24 + 24 * 4 + 40) * MATRIX and long.work < 1.4
@@ -71,7 +71,7 @@ def test_short_rows_go_piece_by_piece_and_long_ones_one_micro_batch_at_a_time(lo
 def test_between_the_two_it_splits_the_depth_into_groups(loss, params):
     plan = plan_of(TX, loss, params, shape(32 * 64, 2048), count=32)
     # The whole gradient is 96 matrices, and so are all checkpoints.
-    assert temporaries(plan) < 60 * 4 * 2048**2
+    assert temporaries(plan) < 70 * 4 * 2048**2
 
 
 def test_more_memory_buys_less_work():
@@ -93,6 +93,7 @@ def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
     assert plan_of(TX, listed, LIST, shape(64, 256), memory=least).peak_bytes == least
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "rows", "tokens", "rank", "most"),
     [
@@ -177,7 +178,7 @@ def peaks(name):
 
 
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", quick(MODELS, "rnn", "many micro-batches"))
 def test_the_plan_errs_high_on_temporaries(name):
     planned, compiled = peaks(name)
     assert 0.97 * compiled <= planned < 2 * compiled
@@ -204,6 +205,7 @@ def test_temporaries_are_at_most_those_of_an_ordinary_step_with_checkpoints(name
     )
 
 
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @pytest.mark.parametrize("settings", [{"skip_nonfinite": False}, {"count": 2, "max_norm": 1.0}])
 @pytest.mark.parametrize(

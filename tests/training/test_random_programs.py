@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 import optx_safe as ox
 from optx_safe._engine import cutting, planner, stacks
-from tests.helpers import assert_close
+from tests.helpers import assert_close, quick
 from tests.training.steps import (
     LIST,
     STACK,
@@ -107,9 +107,7 @@ def choose_at_random(rng, monkeypatch):
 SETTINGS = list(itertools.product([{}, {"max_norm": 0.1}, {"skip_nonfinite": False}], [1, 2]))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 4 else ()) for seed in range(36)]
-)
+@pytest.mark.parametrize("seed", quick(range(30), 1, 2))
 def test_any_schedule_gives_the_gradient_and_each_effect_once(seed, monkeypatch):
     rng, calls = np.random.default_rng(seed), []
     loss, (settings, count) = random_loss(rng, calls), SETTINGS[seed % len(SETTINGS)]

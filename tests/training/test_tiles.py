@@ -9,7 +9,7 @@ import pytest
 import optx_safe as ox
 from optx_safe._engine import planner
 from optx_safe._ir import tiling
-from tests.helpers import random_like
+from tests.helpers import quick, random_like
 from tests.training.steps import TX, assert_ordinary, error, ordinary, plan_of, run, shape
 
 WORDS, SIZE = 601, 8  # A prime vocabulary, so that its last block is short.
@@ -99,12 +99,8 @@ def with_the_table_in_blocks(self):
     return self._costed(self._piece_by_piece(self._with_tables_in_blocks(self._stacked)))
 
 
-QUICK = ("flattened", "preference", "JAX's, with grouped heads")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in CASES]
-)
+# Its logits are needed twice, and the axis of its tiles is merged with another.
+@pytest.mark.parametrize("name", quick(CASES, "numbered rows"))
 def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
     monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**10)
     loops, in_tiles = [], tiling._in_tiles
@@ -116,9 +112,7 @@ def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
-def test_bfloat16_tiles_and_8_bit_blocks_follow_the_float32_gradient(
-    count, small_tiles, monkeypatch
-):
+def test_bfloat16_tiles_follow_the_float32_gradient(count, small_tiles, monkeypatch):
     monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
     loss = language_model(lambda z, y: HEADS["masked"](z.astype("float32"), y), by_hand)
     tx = ox.mixed_precision(ox.quantize_state(optax.sgd(1.0, 0.9)))
@@ -131,6 +125,7 @@ def test_bfloat16_tiles_and_8_bit_blocks_follow_the_float32_gradient(
     assert optax.tree.norm(off) < 0.03 * optax.tree.norm(moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_no_large_value_is_held_whole(name):
     rows, length, words = 2, 8191, 50_257

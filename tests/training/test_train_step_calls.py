@@ -47,6 +47,7 @@ def noisy(params, x, key):
     return error(x.astype("float32")) + l2(params)
 
 
+@pytest.mark.slow
 def test_a_direct_call_compiles_no_more_for_a_deeper_model(caplog):
     def compiled(depth):
         params = random_like([jnp.zeros((64, 64), jnp.bfloat16)] * depth, 0, 0.1)
@@ -124,6 +125,7 @@ def test_a_number_is_traced_beside_one_whose_value_is_needed():
     assert len(traces) == before and len(np.unique([first, second])) == 4
 
 
+@pytest.mark.slow
 def test_keywords_go_to_the_loss(variant):
     step = ox.train_step(TX, lambda p, x, *, gain, train: gain * loss(p, x) if train else 0.0)
     call = variant(lambda *arguments, gain: step(*arguments, gain=gain, train=True))
@@ -213,7 +215,7 @@ def mixed(params, x):
     return error(scanned(stack, layer(x, first)))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @pytest.mark.parametrize("call", [jax.jit, directly])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -241,6 +243,7 @@ def mapped(how, step):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "pmap", "vmap"])
 def test_replicas_average_clip_and_skip_together(how):
     params = LIST[0], STACK
@@ -258,6 +261,7 @@ def on_four(step, weights, **options):
     return jax.jit(jax.shard_map(step, mesh=mesh, **specs, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_loss_that_is_already_a_mean_over_the_replicas(check_vma):
     def ratio(params, x, total=lambda value: value):
@@ -270,6 +274,7 @@ def test_a_loss_that_is_already_a_mean_over_the_replicas(check_vma):
     assert_close(run(step, TX, LIST, X), run(ordinary(TX, ratio), TX, LIST, X), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_each_shard_of_a_gathered_weight_takes_its_own_step(check_vma):
     def gathering(params, x):
@@ -280,6 +285,7 @@ def test_each_shard_of_a_gathered_weight_takes_its_own_step(check_vma):
     assert_close(found, run(ordinary(TX, loss, max_norm=0.5), TX, LIST, X), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_replicas_weigh_their_examples():
     def masked(w, x):
         return jnp.mean(jnp.mean(layer(x, w) ** 2, 1), where=x[:, 0] < 5)

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import optx_safe as ox
-from tests.helpers import assert_close
+from tests.helpers import assert_close, quick
 from tests.training.steps import (
     LIST,
     STACK,
@@ -149,7 +149,10 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+# A rule that is not linear, one with a closure, a reversed scan, and sums across stacks.
+@pytest.mark.parametrize(
+    "name", quick(LOSSES, "clipped and tied", "rule with a mask", "scan", "two stacks")
+)
 def test_micro_batches_and_clipping(name):
     loss, params, _ = LOSSES[name]
     assert_ordinary(TX, loss, params, X, count=2, max_norm=0.5)
@@ -162,6 +165,7 @@ def test_one_backward_pass_in_a_direct_call(name):
     assert_ordinary(TX, loss, params, X, call=directly, skip_nonfinite=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_only_the_gradients_that_must_wait_are_held(name):
     loss, params, late = LOSSES[name]
@@ -211,7 +215,7 @@ class Linen(nn.Module):
         return nn.Dense(2)(Block()(x)[0])
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(("axis", "call"), [(0, jax.jit), (1, directly)])
 def test_linen_with_dropout_and_batch_statistics(axis, call):
     model, key = Linen(axis), jax.random.key(0)
@@ -244,6 +248,7 @@ def test_micro_batches_draw_what_those_of_microbatched_grad_draw():
     assert_close(found, optax.tree.add_scale(LIST, -0.1, grads), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [eqx.filter_jit, directly])
 def test_equinox_as_it_is(call):
     def loss(model, x):
@@ -272,6 +277,7 @@ def test_equinox_with_dropout_and_a_state_for_the_whole_model():
     assert found.layers[1].p == 0.25
 
 
+@pytest.mark.slow
 def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(WIDTH, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))

@@ -8,7 +8,7 @@ import optax.contrib
 import pytest
 
 import optx_safe as ox
-from tests.helpers import assert_close, make_step, random_like
+from tests.helpers import assert_close, make_step, quick, random_like
 from tests.training.steps import (
     LIST,
     STACK,
@@ -73,11 +73,9 @@ if hasattr(optax.contrib, "galore"):
     OPTIMIZERS["galore"] = optax.contrib.galore(0.01, rank=4, update_proj_gap=5), True
 
 
-QUICK = ("lamb", "by depth", "clip", "apply_if_finite round a clip", "skip_spikes", "plateau")
-
-
+# Statistics of a whole stack, a position in it, and joins inside a conditional.
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in OPTIMIZERS]
+    "name", quick(OPTIMIZERS, "lamb", "by depth", "apply_if_finite round a clip")
 )
 def test_it_equals_the_ordinary_step(name, lenient):
     assert_ordinary(OPTIMIZERS[name][0], loss, PARAMS, X)
@@ -89,6 +87,7 @@ def test_a_stack_is_stepped_by_layer_if_the_optimizer_allows(name, lenient):
     assert bool(plan_of(tx, loss, PARAMS, X).late) != by_layer
 
 
+@pytest.mark.slow
 def test_noise_is_that_of_the_ordinary_step():
     tx = optax.noisy_sgd(0.1, key=0)
     found = run(jax.jit(ox.train_step(tx, loss)), tx, PARAMS, X, steps=1)[0]
@@ -101,7 +100,7 @@ def eight_bits(**rounding):
     return ox.mixed_precision(ox.quantize_state(optax.adamw(0.01)), **rounding)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rounding", "call"),
     [({"residual_dtype": "int8"}, directly), ({"rounding": "stochastic"}, jax.jit)],
@@ -123,6 +122,7 @@ def test_layers_and_blocks_of_rows_get_the_very_dither_of_the_ordinary_step(roun
         assert np.mean(a != b) < 1e-3  # Fusion may change a last place.
 
 
+@pytest.mark.slow
 def test_a_print_in_the_optimizer_happens_once():
     printed = []
     printing = then(
@@ -182,6 +182,7 @@ def test_a_large_leaf_is_stepped_in_blocks_only_if_its_rows_are_alone():
     )
 
 
+@pytest.mark.slow
 def test_strict_promotion():
     tx = ox.mixed_precision(ox.quantize_state(ox.sgd(0.1, 0.9), min_size=1), residual_dtype="int8")
     params, x = optax.tree.cast((PARAMS, X), jnp.bfloat16)

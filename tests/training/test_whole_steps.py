@@ -52,6 +52,7 @@ def test_a_nan_that_first_appears_midway_changes_nothing(tx, max_norm, variant):
     assert np.isnan(assert_skipped(step, tx, LIST, X)["norm"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "gain"),
     [
@@ -90,6 +91,7 @@ def test_an_optimizer_that_removes_nans_gets_them(clip):
     assert_ordinary(optax.chain(optax.zero_nans(), clip, optax.sgd(0.1)), poisoned, LIST, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [ox.skip_nonfinite(ADAM), optax.apply_if_finite(ADAM, 3)])
 @pytest.mark.parametrize("checks", [True, False])
 def test_a_skip_wrapper_counts_its_skips(tx, checks):
@@ -107,6 +109,7 @@ def test_a_spike_is_a_skip():
     assert_same_bits(found, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checks", [True, False])
 def test_a_batch_that_weighs_nothing_changes_nothing(checks):
     tx = optax.adamw(0.1)

@@ -55,6 +55,7 @@ each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 EXPECTED = np.eye(4, 1)
 
 
+@pytest.mark.slow
 @each_loss
 @pytest.mark.parametrize("count", [1, 2])
 def test_train_step(loss, count):

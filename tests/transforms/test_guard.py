@@ -133,6 +133,7 @@ def traced(function):
     return lambda *args: jax.eval_shape(function, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 def test_the_manual_lists_what_drifts_in_bfloat16(name, lenient):
     if name not in listed_as_drifting():

@@ -99,6 +99,7 @@ def test_half_residuals(dtype, residual):
     assert_close(wide(params) - wide(start), np.full(2, 500 * step), rtol=0.05)
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize("residual", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_a_residual_is_at_most_half_of_the_last_place(dtype, residual):
@@ -142,7 +143,7 @@ def test_unsigned_dtypes_are_refused(name):
         jax.eval_shape(ox.mixed_precision(ox.sgd(0.01)).init, params)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NARROW if name not in UNSIGNED])
 def test_narrower_dtypes_train(name):
     tx, start = ox.mixed_precision(ox.sgd(0.01)), jnp.full(2, 2, name)
@@ -194,6 +195,7 @@ def test_nonfinite_updates_show_in_the_weights(dtype, rounding):
     assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 @halves
 @roundings
 def test_idle_micro_steps_change_no_bit(dtype, rounding):
@@ -206,6 +208,7 @@ def test_idle_micro_steps_change_no_bit(dtype, rounding):
         assert (np.asarray(params).tobytes() == np.asarray(before).tobytes()) == (i % 3 != 2)
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize(
     ("weight", "update"),

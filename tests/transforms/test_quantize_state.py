@@ -120,6 +120,7 @@ def moves(tx, grads):
     return np.float64(found), np.float64(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-5, 1e-7])
 @pytest.mark.parametrize("mean", [0, 1])
 def test_one_column_of_small_gradients_moves_as_in_float32(size, mean):
@@ -133,6 +134,7 @@ def test_adam_on_even_gradients():
     assert np.linalg.norm(found - expected) < 0.07 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_as", [lambda w: w, jnp.transpose], ids=["flax", "transposed"])
 def test_rare_tokens_of_a_softmax_layer_keep_their_momentum(stored_as):
     x = 1 + random_like(jnp.zeros((64, 32)), 0, 0.5)
@@ -191,7 +193,7 @@ def test_the_key_sets_the_dither():
     assert 0.2 < np.mean(codes(0)["float32_in_8_bits"] != codes(1)["float32_in_8_bits"]) < 0.5
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e-3])
 @pytest.mark.parametrize("tx", [ADAM, ox.adadelta()], ids=["adam", "adadelta"])
 @pytest.mark.parametrize("stream", streams.STREAMS)
@@ -203,6 +205,7 @@ def test_updates_follow_float32_on_hard_gradients(stream, tx, scale):
     assert error < (0.15 if tx is ADAM else 0.2) and abs(norm - 1) < 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [
@@ -223,6 +226,7 @@ def test_any_optimizer_in_16_bits_is_close_to_itself(inner):
     assert any(leaf.dtype == jnp.uint16 for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inner", "dtype", "expected"),
     [
@@ -243,6 +247,7 @@ def test_audit_shows_what_is_narrowed(inner, dtype, expected):
     assert "uint8" not in report.leaves[1].state_dtypes and not report.findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner", [optax.lbfgs(), optax.lbfgs(1.0, linesearch=None)], ids=["line search", "fixed rate"]
 )
@@ -301,7 +306,7 @@ def test_moments_are_narrowed_whatever_the_gradient_went_through(before):
     assert isinstance(adam.mu, ox.Codes) and isinstance(adam.nu, ox.Codes)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(4099,), (1, 4097), (5000, 1), (2049, 3), (3, 3, 37, 13), (130, 33)]
 )
@@ -323,6 +328,7 @@ def test_half_precision_weights_get_a_float32_optimizer():
     assert_close(train(tx, params, [params + 2.0**-14])[0], np.full((64, 64), -0.01), rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"rounding": "stochastic"}, {"residual_dtype": "int8"}])
 def test_a_nan_or_a_zero_gradient_concerns_one_weight(settings):
     tx, start = ox.mixed_precision(ox.quantize_state(ADAM), **settings), MATRIX.astype("bfloat16")
@@ -380,7 +386,7 @@ def test_a_state_from_other_settings_is_refused_by_name(other, name, tmp_path):
             )
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["rows", "columns"])
 @pytest.mark.parametrize("settings", [{"rounding": "stochastic"}, {"residual_dtype": "int8"}])

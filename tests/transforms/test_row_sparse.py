@@ -47,7 +47,7 @@ def rows(indices, seed=1, dtype="float32", width=8):
     return ox.Rows(indices, random_like(jnp.zeros((*indices.shape, width), dtype), seed))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_tensorflows_trajectories(case, variant):
     build = ox.adadelta if case["kind"] == "sparse_adadelta" else ox.sgd
@@ -65,7 +65,7 @@ def test_tensorflows_trajectories(case, variant):
             assert_close(table, np.array(expected), case["rtol"], case["atol"])
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @inners
 def test_with_every_row_listed_it_is_the_dense_step(inner, dtype):
     table, order = (
@@ -77,7 +77,7 @@ def test_with_every_row_listed_it_is_the_dense_step(inner, dtype):
     assert_close((found, state.inner_state), train(inner, table, grads), atol=1e-6)
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @inners
 def test_untouched_rows_keep_every_bit(inner, dtype):
     tx = ox.row_sparse(inner)
@@ -100,6 +100,7 @@ def test_a_global_norm_sees_merged_rows_and_dense_leaves(variant):
     assert_close(found, {"table": np.array([0, -0.6]), "dense": -0.8, "out": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("indices", "counts"),
     [
@@ -275,7 +276,7 @@ def compiled(inner, dtype, length, sharding=None):
     return step.lower(table, tx.init(table), rows(range(16), dtype=dtype)).compile()
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @needs_jax("0.10.2")
 @inners
 def test_no_temporary_grows_with_the_table(inner, dtype, request):
@@ -286,7 +287,7 @@ def test_no_temporary_grows_with_the_table(inner, dtype, request):
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("name", ["adadelta", "adamw", "compensated"])
 def test_a_table_sharded_by_rows(name, kind):

@@ -83,7 +83,12 @@ def quantize_state(
         hyper.check_choice(_WHO, "layout", layout, ["format_2", "format_3"])
     if not (keep is None or callable(keep)):
         raise TypeError(f"{_WHO}: `keep` must be a function of a path, got {keep!r:.80}.")
-    width, choice = int(bits), Choice(wrapped.tx, int(min_size), keep, FORMATS[layout])
+
+    def on_decoded_state(grads: Tree, state: Tree, params: Tree = None, **more: Any) -> Tree:
+        return wrapped.tx.update(grads, state, params, **more | _for_those_inside(state))
+
+    decoded = optax.GradientTransformationExtraArgs(wrapped.tx.init, on_decoded_state)  # pyright: ignore[reportArgumentType]
+    width, choice = int(bits), Choice(decoded, int(min_size), keep, FORMATS[layout])
 
     def init(params: Tree) -> QuantizedState:
         weights = trainable(params)
@@ -112,8 +117,7 @@ def quantize_state(
             step = step.with_leaves(map(LeafStep.widened, step.leaves))
         if keywords.DECODED not in step.keywords:
             choice.check(step, stored)
-        if walk.first(stored, lambda stage: stage.view == "decoded"):
-            step = step.with_keywords(**{keywords.DECODED: None})
+        step = step.with_keywords(**_for_those_inside(stored))
         state = state._replace(dither_step=state.dither_step + 1)
         steps, new = coded_step.update(wrapped, step, stored, _seeds(state), width)
         # Moving a box keeps the order of the leaves, so this puts each back where it was.
@@ -121,6 +125,12 @@ def quantize_state(
         return steps, state._replace(inner_state=new)
 
     return wrapper(_WHO, QuantizedState, init, advance, dither_seed=_UINT32, dither_step=_UINT32)
+
+
+def _for_those_inside(state: Tree) -> dict[str, None]:
+    """Another `quantize_state` in there will find its codes wide, and need not warn of that."""
+    is_nested = walk.first(state, lambda stage: stage.view == "decoded")
+    return {keywords.DECODED: None} if is_nested else {}
 
 
 def _seeds(state: QuantizedState) -> jax.Array:

@@ -33,6 +33,7 @@ def test_weights(reduction, expected, variant):
     assert updates_of(tx, [4, 0], variant, weight=[1, 3]) == [0, expected]
 
 
+@pytest.mark.slow
 def test_unequal_micro_batches_give_the_big_batch_gradient():
     data = jnp.asarray(np.random.default_rng(0).normal(size=(10, 3)), jnp.float32)
     grad = jax.grad(lambda w, x: jnp.mean(jnp.tanh(x @ w) ** 2))

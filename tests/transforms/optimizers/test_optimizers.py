@@ -67,6 +67,7 @@ def test_complex_adadelta_treats_each_part_alone():
     assert_close(train(ox.adadelta(), jnp.array(0j), grads)[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -147,6 +148,7 @@ def test_decay_without_params():
         first_update(ox.sgd(1.0, weight_decay=0.1), jnp.ones(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
 def test_large_leaves_that_take_turns_do_not_affect_each_other(dtype):
     tx, leaf = ox.mixed_precision(ox.adadelta()), jnp.ones((256, 256), dtype)

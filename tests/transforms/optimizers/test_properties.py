@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def draw(seed, steps=8, scale=1.0):
     return values[0], values[1:] * np.float32(scale)
 
 
+@pytest.mark.slow
 @quick
 @given(seeds, st.floats(0, 1), st.integers(-10, -2), st.integers(-14, 14), decays)
 def test_adadelta(seed, rho, log_eps, log_scale, decay):
@@ -32,6 +34,7 @@ def test_adadelta(seed, rho, log_eps, log_scale, decay):
     assert_close(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @quick
 @given(seeds, st.sampled_from([0.0, 0.3, 0.9, 1.0]), st.booleans(), st.floats(0, 1), decays)
 def test_sgd(seed, momentum, nesterov, dampening, decay):
@@ -43,6 +46,7 @@ def test_sgd(seed, momentum, nesterov, dampening, decay):
     assert_close(train(tx, p, grads, eager)[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @quick
 @given(
     seeds,

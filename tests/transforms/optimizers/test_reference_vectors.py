@@ -36,6 +36,7 @@ def test_optimizer(case, variant):
             np.testing.assert_allclose(params, expected, rtol=case["rtol"], atol=case["atol"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases("accumulator"), ids=lambda case: case["id"])
 def test_accumulator(case, variant):
     with enable_x64(case["dtype"] == "float64"):

@@ -25,6 +25,7 @@ def skipped(norms, **settings):
     return np.flatnonzero(~jax.lax.scan(step, tx.init(ZERO), np.float32(norms))[1]).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigmas", [4.0, 6.0])
 @pytest.mark.parametrize("unit", [1e-15, 1, 1e30])
 def test_the_threshold_is_the_mean_plus_sigmas_deviations(sigmas, unit):
@@ -60,6 +61,7 @@ def test_training_goes_on_after_a_lasting_rise(rise):
     assert skipped([*STEADY, *(rise * STEADY), 100 * rise]) == [*range(64, 80), 128]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "wait"), [(16, 16), (48, 32), (128, 64)])
 def test_the_length_of_the_warm_up(window, wait):
     assert skipped([1] * (wait - 1) + [1e3], window=window) == []
@@ -108,6 +110,7 @@ def test_never_more_than_half_a_window_in_a_row():
     assert longest == 16
 
 
+@pytest.mark.slow
 def test_another_replicas_padding_does_not_enter_the_norm():
     tx = ox.skip_spikes(ox.accumulate(ox.sgd(1.0), 1, axis_name="d"), window=4)
     step = jax.vmap(lambda g, n: tx.update(g, tx.init(ZERO), weight=n)[1].norms[0], axis_name="d")
@@ -141,6 +144,7 @@ def test_around_a_window_it_drops_the_micro_batch_and_ignores_padding():
     assert (found, state.total_spikes, state.norms.tolist()) == (-3, 1, [1, 99, 1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["vmap", "shard_map"])
 def test_replicas_agree(how):
     tx = ox.skip_spikes(ox.accumulate(ox.sgd(1.0), 1, axis_name="d"), window=4)

@@ -34,6 +34,7 @@ def test_outside_it_drops_the_micro_batch_and_inside_the_window(skip, variant):
     assert train(ox.accumulate(skip(ox.sgd(1.0)), 2), ZERO, grads, variant)[0] == -4
 
 
+@pytest.mark.slow
 @skippers
 @pytest.mark.parametrize("chained", [False, True])
 def test_a_skipped_step_keeps_its_flush(skip, chained, variant):
