@@ -1,4 +1,8 @@
-"""Choosing a schedule, by what the cost model says of each. No choice changes a result."""
+"""Choosing a schedule, by what the cost model says of each. No choice changes a result.
+
+The lean choices come first: piece by piece, then in groups of layers, then with tables in blocks.
+The fast ones start from the leanest of those. A choice that cannot fit is not written out.
+"""
 
 import bisect
 import functools
@@ -17,7 +21,7 @@ from optx_safe._ir.tiling import Sizes
 
 _SLACK = 1.05  # With no budget, a faster schedule may need this much of the leanest one's memory.
 _SMALLEST_TILE = 2**23  # Elements. A smaller value is faster whole, and costs little.
-_TILES_IN_THE_ARGUMENTS = 256
+_TILES_IN_THE_ARGUMENTS = 256  # A larger model has room for larger tiles, which are faster.
 _TABLE_SHARE = 1 / 20  # Of all weights. A smaller leaf's gradient does not set the peak.
 _GROUPS = (1, 2, 4, 8, 16)
 _VALUES_FOR_EACH_RESIDUAL = 8  # At most, by size.
@@ -99,9 +103,8 @@ class Planner:
             if is_worth_it and not any(makers[term].loop for term in terms):
                 axis = table.shape.index(max(table.shape))
                 if rows.by_rows(job.program, rows.Access.of(job, update.sums[table]), axis):
-                    gradient = (
-                        tables.in_blocks(gradient, table, axis, self._count, self._tile) or gradient
-                    )
+                    in_blocks = tables.in_blocks(gradient, table, axis, self._count, self._tile)
+                    gradient = in_blocks or gradient
         return gradient
 
     def _fast_choices(self) -> Iterator[Choice]:
@@ -147,9 +150,9 @@ class Planner:
 
     @functools.cached_property
     def _kept_bytes(self) -> int:
-        return self._count * sum(
-            var.nbytes for var in self._found[0].schedule.choice.pieces.checkpoints
-        )
+        """By the first choice, which keeps every checkpoint for every micro-batch."""
+        checkpoints = self._found[0].schedule.choice.pieces.checkpoints
+        return self._count * sum(var.nbytes for var in checkpoints)
 
     def _in_groups(self, groups: int) -> Choice:
         if groups == 1 or not any(map(stacks.is_stack, self._stacked.program.ops)):

@@ -16,7 +16,6 @@ from optx_safe._base.dtypes import (
     is_numeric,
     is_traced,
     shape_of,
-    widened,
 )
 from optx_safe._base.trees import Tree, map_leaves
 
@@ -49,11 +48,6 @@ def full_of_type(like: Any, value: Any) -> jax.Array:
     sharding = kind.sharding if kind.sharding.mesh.explicit_axes else None
     filled = lax.full(kind.shape, value, kind.dtype, sharding=sharding)
     return varying(filled, tuple(varying_axes(like)))
-
-
-def wide_zeros(like: Any) -> jax.Array:
-    """The start of a sum of gradients."""
-    return full_of_type(like, 0).astype(widened(like.dtype))
 
 
 def _on_mesh(params: Tree) -> Any:

@@ -25,11 +25,12 @@ from optx_safe._numerics.replicas import Replicas
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._stages import walk
 from optx_safe._training import fresh_noise, leaves, loss, micro_batches, plan
+from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
 from optx_safe._training.replicas import ReplicaLayouts
 from optx_safe._training.whole_update import Inputs, Policy, WholeUpdate
 
-Evaluate = Callable[..., list[Any]]
+Evaluate = Callable[..., list[Any]]  # Of a program and its inputs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,39 +73,15 @@ class TracedStep:
         self._traced = loss.differentiated(
             own, arguments, weights, optimizer.differentiated, seed, layouts
         )
-        self._gradient = gradient = self._prepared(self._traced)
-
+        self._gradient = self._prepared(self._traced)
         self._values: dict[Var, Any] = dict(self._traced.values)
-        value = gradient.results[0]
-        inputs = Inputs(
-            weights=self._traced.weights,
-            state=[*map(self._input, optimizer.state_values)],
-            losses=value.stacked(count) if count > 1 else value.fresh(),
-            shares=jax.tree.map(self._input, shares),
-        )
-        terms = layouts.losses * (count if settings.weight is None else 1)
-        policy = Policy(settings.max_norm, settings.skip_nonfinite, layouts.axes, terms)
-        update = WholeUpdate(optimizer, gradient, inputs, policy, fingerprints).update
+        self._step = self._whole_step(shares, layouts, fingerprints)
 
-        batched = {gradient.number: inputs.shares.numbers, gradient.seed: inputs.shares.seeds}
-        weighing = []
-        if settings.weight is not None:
-            weighing = [shares.scalar_like(shares.fractions), gradient.seed]
-            batched[weighing[0]] = inputs.shares.fractions
-        donated = frozenset([*inputs.weights.values(), *inputs.state])
-        self._step = Step(
-            update, inputs.losses, Batching(count, weighing), batched, donated, fingerprints
-        )
-        given = {*self._values, *gradient.program.constants, *optimizer.program.constants}
+        given = {*self._values, *self._gradient.program.constants, *optimizer.program.constants}
         self._given_bytes = sum(map(cost.device_bytes, given))
-        self._chosen = Planner(gradient, self._step, self._given_bytes, settings.memory).fastest()
-        if settings.memory is not None and self._chosen.peak > settings.memory:
-            raise ValueError(
-                f"{self._who}: `memory` is {size_text(settings.memory)}, and the leanest step "
-                f"needs {size_text(self._chosen.peak)}, of which its arguments take "
-                f"{size_text(self._given_bytes)}.\nPass memory={self._chosen.peak:_} or more. "
-                "To need less, raise `count`, or use 8-bit state."
-            )
+        planner = Planner(self._gradient, self._step, self._given_bytes, settings.memory)
+        self._chosen = planner.fastest()
+        self._refuse_too_small_a_budget()
 
     @property
     def schedule(self) -> Program:
@@ -141,6 +118,40 @@ class TracedStep:
             self._chosen, self._step, names, differentiated, self._given_bytes, plain_flops
         )
 
+    def _whole_step(
+        self, shares: Shares, layouts: ReplicaLayouts, fingerprints: Fingerprints
+    ) -> Step:
+        settings, gradient, count = self._settings, self._gradient, self._settings.count
+        value = gradient.results[0]
+        inputs = Inputs(
+            weights=self._traced.weights,
+            state=[*map(self._input, self._optimizer.state_values)],
+            losses=value.stacked(count) if count > 1 else value.fresh(),
+            shares=jax.tree.map(self._input, shares),
+        )
+        terms = layouts.losses * (count if settings.weight is None else 1)
+        policy = Policy(settings.max_norm, settings.skip_nonfinite, layouts.axes, terms)
+        update = WholeUpdate(self._optimizer, gradient, inputs, policy, fingerprints).update
+
+        batched = {gradient.number: inputs.shares.numbers, gradient.seed: inputs.shares.seeds}
+        weighing = []
+        if settings.weight is not None:
+            fraction = shares.scalar_like(shares.fractions)
+            batched[fraction] = inputs.shares.fractions
+            weighing = [fraction, gradient.seed]
+        batching = Batching(count, weighing)
+        donated = frozenset([*inputs.weights.values(), *inputs.state])
+        return Step(update, inputs.losses, batching, batched, donated, fingerprints)
+
+    def _refuse_too_small_a_budget(self) -> None:
+        memory, least = self._settings.memory, self._chosen.peak
+        if memory is not None and least > memory:
+            raise ValueError(
+                f"{self._who}: `memory` is {size_text(memory)}, and the leanest step needs "
+                f"{size_text(least)}, of which its arguments take {size_text(self._given_bytes)}.\n"
+                f"Pass memory={least:_} or more. To need less, raise `count`, or use 8-bit state."
+            )
+
     def _input(self, array: Any) -> Var:
         var = Var(jax.typeof(array))
         self._values[var] = array
@@ -158,9 +169,8 @@ class TracedStep:
         if walk.loss_scales(state):
             return scale_loss(jnp.ones((), FLOAT32), state)
         trained = [self._leaves[i] for i in self._optimizer.differentiated]
-        if rows := [
-            (path_name(path), "is float16") for path, x in trained if dtype_of(x) == "float16"
-        ]:
+        rows = [(path_name(path), "is float16") for path, x in trained if dtype_of(x) == "float16"]
+        if rows:
             headline = f"{self._who}: without loss scaling, small gradients would underflow to 0"
             remedy = "Wrap the optimizer: mixed_precision(loss_scaling(tx)). Or use bfloat16."
             raise DtypeError(message(headline, rows, remedy, limit=3))
