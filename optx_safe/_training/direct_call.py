@@ -164,5 +164,6 @@ def _traced(tree: Tree) -> list[int]:
 def _buffers(arrays: Collection[Any]) -> Iterator[int]:
     for array in arrays:
         if isinstance(array, jax.Array) and not (is_traced(array) or array.is_deleted()):
-            for shard in array.addressable_shards:
-                yield shard.data.unsafe_buffer_pointer()
+            is_whole = len(array.sharding.device_set) == 1
+            for part in [array] if is_whole else [x.data for x in array.addressable_shards]:
+                yield part.unsafe_buffer_pointer()

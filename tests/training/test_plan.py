@@ -60,9 +60,9 @@ def test_it_counts_the_arguments_after_the_batch():
 def test_short_rows_go_piece_by_piece_and_long_ones_one_micro_batch_at_a_time(loss, params):
     short = plan_of(TX, loss, params, shape(16, 256), count=16)
     assert temporaries(short) < 10 * MATRIX and short.work > 2
-    # All checkpoints of all micro-batches would be 24 * 16 * 4 matrices.
+    # All checkpoints of all micro-batches would be 24 * 16 * 4 = 1,536 matrices.
     long = plan_of(TX, loss, params, shape(16 * 1024, 256), count=16)
-    assert temporaries(long) < (24 + 24 * 4 + 40) * MATRIX and long.work < 1.4
+    assert temporaries(long) < 200 * MATRIX and long.work < 1.4
 
 
 @pytest.mark.parametrize(

@@ -142,11 +142,11 @@ def test_a_dataclass_that_is_edited_between_calls_is_read_again():
 
 def test_a_python_number_in_an_nnx_param_is_trained(nnx):
     def product(params, x):
-        return params["w"].get_value() * x.mean()
+        return params["w"] * x.mean()
 
     params, x, tx = {"w": nnx.Param(2.0)}, jnp.ones(2), optax.sgd(0.5)
-    assert run(ox.train_step(tx, product), tx, params, x, steps=1)[0]["w"].get_value() == 1.5
-    assert ox.microbatched_grad(product, 2)(params, x)[1]["w"].get_value() == 1
+    assert jax.tree.leaves(run(ox.train_step(tx, product), tx, params, x, steps=1)[0]) == [1.5]
+    assert jax.tree.leaves(ox.microbatched_grad(product, 2)(params, x)[1]) == [1]
 
 
 def test_a_step_can_be_pickled_and_copied_after_use():
@@ -181,9 +181,10 @@ def test_a_direct_call_frees_each_value_after_its_last_use():
     alive, tx = [], optax.sgd(0.1)
     params = random_like([jnp.zeros((80, 80))] * 12, 0, 0.1)
     step = ox.train_step(tx, lambda p, x: loss(p[1:], noting(layer(x, p[0]))), donate=True)
+    before = matrices()
     step(params, tx.init(params), jnp.ones((2, 80)))
     jax.effects_barrier()
-    assert alive[0] <= 12 + 3  # When the last gradient is due, the other eleven are gone.
+    assert alive[0] <= before + 3  # When the last gradient is due, the other eleven are gone.
 
 
 @pytest.mark.parametrize("count", [1, 2])
