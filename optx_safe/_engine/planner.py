@@ -16,6 +16,7 @@ from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.pieces import Pieces
 from optx_safe._engine.schedule import Choice, Schedule, Step, held_weights, schedule_of
 from optx_safe._ir import cost
+from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.pruning import can_run_again
 from optx_safe._ir.tiling import Sizes
 
@@ -23,6 +24,7 @@ _SLACK = 1.05  # With no budget, a faster schedule may need this much of the lea
 _SMALLEST_TILE = 2**23  # Elements. A smaller value is faster whole, and costs little.
 _TILES_IN_THE_ARGUMENTS = 256  # A larger model has room for larger tiles, which are faster.
 _TABLE_SHARE = 1 / 20  # Of all weights. A smaller leaf's gradient does not set the peak.
+_RESERVE = 0.01  # Of the arguments, for an accelerator's libraries and the gaps in its heap.
 _GROUPS = (1, 2, 4, 8, 16)
 _VALUES_FOR_EACH_RESIDUAL = 8  # At most, by size.
 _HELD_SHARES = (0.25, 0.5, 0.75)
@@ -73,6 +75,8 @@ class Planner:
         schedule = schedule_of(self._step, choice)
         moments = cost.timeline(schedule.program, self._step.donated)
         peak = max((held + needs for _, held, needs in moments), default=0)
+        if platform_of(schedule.program.inputs) != "cpu":
+            peak += int(_RESERVE * self._arguments)
         return Costed(schedule, self._arguments + peak, cost.work(schedule.program))
 
     def _lean_choices(self) -> Iterator[Choice]:

@@ -181,6 +181,8 @@ def test_a_direct_call_frees_each_value_after_its_last_use():
     alive, tx = [], optax.sgd(0.1)
     params = random_like([jnp.zeros((80, 80))] * 12, 0, 0.1)
     step = ox.train_step(tx, lambda p, x: loss(p[1:], noting(layer(x, p[0]))), donate=True)
+    for w in params:  # JAX 0.7 lists an array twice once it has been asked for its buffer.
+        w.unsafe_buffer_pointer()
     before = matrices()
     step(params, tx.init(params), jnp.ones((2, 80)))
     jax.effects_barrier()
