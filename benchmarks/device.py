@@ -25,20 +25,21 @@ def _measure(recipe: whole_step.Recipe) -> dict[str, Any]:
     (ms,) = interleaved(
         {"": repeat(*whole_step.start(recipe, config, tokens), calls=1)}, 3
     ).values()
-    peak = process_peak() if device.platform == "cpu" else _device_peak(device)
-    return {"ms": ms, "peak": peak / whole_step.weights(config)}
+    return {"ms": ms, "peak": peak(device) / whole_step.weights(config)}
 
 
-def _device_peak(device: Any) -> int:
+def peak(device: Any) -> int:
+    if device.platform == "cpu":
+        return process_peak()
     stats = device.memory_stats()
     # A TPU counts a program's temporaries apart from its arrays.
     reserved = stats.get("peak_bytes_reserved", 0) if device.platform == "tpu" else 0
     return stats["peak_bytes_in_use"] + reserved
 
 
-def in_own_process(name: str) -> dict[str, Any]:
+def in_own_process(*names: str, module: str = "benchmarks.device") -> dict[str, Any]:
     """A device's peak cannot be reset, and one failure must not lose the other results."""
-    command = [sys.executable, "-m", "benchmarks.device", name]
+    command = [sys.executable, "-m", module, *names]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     if done.returncode:
         print(done.stderr, file=sys.stderr)

@@ -150,6 +150,24 @@ def _train_step(call: Callable[[Any], Any]) -> float:
     )
 
 
+def _tiles() -> float:
+    """The logits have 16 million elements."""
+
+    def loss(w: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = jnp.matmul(x, w, precision="highest")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    x, w = _random(2).reshape(-1, 32), _random(3).reshape(32, -1)[:, :4096] / 8
+    labels = np.arange(len(x))
+    odds = np.exp(x @ w)
+    cotangent = odds / odds.sum(1, keepdims=True) - np.eye(len(x))
+
+    tx, params = optx_safe.sgd(100.0), jnp.asarray(w, jnp.float32)
+    step = jax.jit(optx_safe.train_step(tx, loss))
+    found = step(params, tx.init(params), np.float32(x), labels)[0]
+    return _error(np.float64(found) - w, -100 * x.T @ cotangent / len(x))
+
+
 CHECKS = {
     "Adadelta": Check(_adadelta, 1e-3),
     "SGD": Check(_sgd, 1e-3),
@@ -168,4 +186,5 @@ CHECKS = {
     "row_sparse": Check(_row_sparse, 1e-3),
     "train_step under jit": Check(lambda: _train_step(jax.jit), 1e-3),
     "train_step called directly": Check(lambda: _train_step(lambda step: step), 1e-3),
+    "train_step in tiles": Check(_tiles, 1e-3),
 }

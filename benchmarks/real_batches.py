@@ -29,8 +29,8 @@ from benchmarks.timing import (
 from examples.llama import Config
 from optx_safe._engine import planner
 
-_INT8 = eight_bits(ADAMW, residual_dtype="int8")
-_CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+INT8 = eight_bits(ADAMW, residual_dtype="int8")
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
 _LLAMA_40M = Config(32_000, 512, 1536, 8, 8, tie_word_embeddings=True)
 _LLAMA_10M = Config(16_000, 256, 768, 4, 4, tie_word_embeddings=True)
 
@@ -44,19 +44,20 @@ class Case(NamedTuple):
 
     def ours(self, is_stacked: bool = True, **settings: Any) -> tuple[Any, Any]:
         """The step, and the shapes of its arguments."""
-        loss, shapes = self._problem(Llama(self.config, is_stacked=is_stacked), _INT8)
+        loss, shapes = self._problem(Llama(self.config, is_stacked=is_stacked), INT8)
         settings |= {"count": self.parts, "max_norm": 1.0, "donate": True}
-        return optx_safe.train_step(_INT8, loss, **settings), shapes
+        return optx_safe.train_step(INT8, loss, **settings), shapes
 
     def optax(self) -> tuple[Any, Any]:
         """In float32, with a checkpoint on each layer."""
-        loss, shapes = self._problem(Llama(self.config, "float32", is_checkpointed=True), _CLIPPED)
+        loss, shapes = self._problem(Llama(self.config, "float32", is_checkpointed=True), CLIPPED)
 
         def step(params: Any, state: Any, *inputs: Any) -> Any:
             if self.parts == 1:
-                return advance(_CLIPPED, params, state, jax.grad(loss)(params, *inputs))
-            _, grads = optx_safe.microbatched_grad(loss, self.parts)(params, *inputs)
-            return advance(_CLIPPED, params, state, grads)
+                value, grads = jax.value_and_grad(loss)(params, *inputs)
+            else:
+                value, grads = optx_safe.microbatched_grad(loss, self.parts)(params, *inputs)
+            return *advance(CLIPPED, params, state, grads), {"loss": value}
 
         return step, shapes
 
@@ -149,7 +150,7 @@ def tiles() -> str:
     case, runners = Case(_LLAMA_10M, 1, 2048), {}
     for name, smallest in (("Whole", 2**40), ("In tiles", planner._SMALLEST_TILE)):
         with mock.patch.object(planner, "_SMALLEST_TILE", smallest):
-            runners[name] = repeat(*_started(*case.ours(), _INT8), calls=1)
+            runners[name] = repeat(*_started(*case.ours(), INT8), calls=1)
             runners[name]()  # It is traced here.
     ms = interleaved(runners, rounds=5)
     rows = [[name, f"{t / 1e3:.2f}", f"{t / ms['Whole']:.2f}"] for name, t in ms.items()]
@@ -159,7 +160,7 @@ def tiles() -> str:
 def _real_run(is_ours: bool) -> dict[str, float]:
     case = Case(_LLAMA_40M, 1, 4096)
     step, carry, rows = (
-        _started(*case.ours(), _INT8) if is_ours else _started(*case.optax(), _CLIPPED)
+        _started(*case.ours(), INT8) if is_ours else _started(*case.optax(), CLIPPED)
     )
     step = step.lower(*carry, rows).compile()
     start = time.perf_counter()

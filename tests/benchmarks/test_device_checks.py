@@ -3,7 +3,6 @@
 import importlib
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import optx_safe as ox
@@ -12,7 +11,7 @@ from benchmarks.device_checks import CHECKS
 
 pytestmark = pytest.mark.slow
 NO_RESIDUAL = "_numerics.compensation._carried", lambda _: lambda weight, *_, **__: 0 * weight
-NO_CLIPPING = "_step.engine.schedule._clipping", lambda _: lambda *_: jnp.float32(1)
+NO_CLIPPING = "_training.whole_update._scaled", lambda _: lambda grad, factor: grad
 # For each check, a function of the package, and how to break it.
 BREAKS = {
     "Adadelta": (
@@ -40,6 +39,7 @@ BREAKS = {
     "row_sparse": ("_numerics.rows.merged", lambda _: lambda rows, length: ox.Rows(*rows)),
     "train_step under jit": NO_CLIPPING,
     "train_step called directly": NO_CLIPPING,
+    "train_step in tiles": ("_ir.tiling.loop_op", lambda f: lambda turns, *xs: f(turns - 1, *xs)),
 }
 
 
