@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine.cutting import Cuts, Forward
-from optx_safe._engine.stacks import is_stack
+from optx_safe._engine.cutting import Cuts
+from optx_safe._engine.forward import Forward
+from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Op, Program, Var, closed, free_variables
 from optx_safe._ir.pruning import can_run_again, part

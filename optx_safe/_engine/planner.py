@@ -10,11 +10,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine import cutting, rows, stacks, tables
-from optx_safe._engine.cutting import Cuts, Forward, gradient_bytes
+from optx_safe._engine import cutting, rows, tables
+from optx_safe._engine.cutting import Cuts, gradient_bytes
+from optx_safe._engine.forward import Forward
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.pieces import Pieces
 from optx_safe._engine.schedule import Choice, Schedule, Step, held_weights, schedule_of
+from optx_safe._engine.stacks.marks import is_stack
+from optx_safe._engine.stacks.rewriting import in_groups, with_stacks
 from optx_safe._ir import cost
 from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.pruning import can_run_again
@@ -42,7 +45,7 @@ class Planner:
     def __init__(self, gradient: Gradient, step: Step, arguments: int, memory: int | None) -> None:
         self._memory = memory
         self._step, self._arguments, self._count = step, arguments, step.batching.count
-        self._plain, self._stacked = gradient, stacks.with_stacks(gradient)
+        self._plain, self._stacked = gradient, with_stacks(gradient)
         self._gradient_bytes = sum(map(gradient_bytes, gradient.terms))
         self._tile = max(_SMALLEST_TILE, arguments // (4 * _TILES_IN_THE_ARGUMENTS))
         # One micro-batch must see what an earlier one did to a `Ref`, and so wait for all of it.
@@ -159,9 +162,9 @@ class Planner:
         return self._count * sum(var.nbytes for var in checkpoints)
 
     def _in_groups(self, groups: int) -> Choice:
-        if groups == 1 or not any(map(stacks.is_stack, self._stacked.program.ops)):
+        if groups == 1 or not any(map(is_stack, self._stacked.program.ops)):
             return self._grouped(self._pieces_of_one_micro_batch, groups)
-        return self._piece_by_piece(stacks.in_groups(self._stacked, groups))
+        return self._piece_by_piece(in_groups(self._stacked, groups))
 
     def _choice(self, forward: Forward, cuts: Cuts, groups: int | None) -> Choice:
         return self._grouped(Pieces(forward, cuts, self._step.fingerprints), groups)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.gradient import Gradient, marker
-from optx_safe._engine.stacks import STACK
+from optx_safe._engine.stacks.marks import STACK
 from optx_safe._ir.building import addition, renamed
 from optx_safe._ir.loops import Body, Out, loop_op
 from optx_safe._ir.program import Op, Var

@@ -7,7 +7,7 @@ from optx_safe._base.by_value import public_path
 from optx_safe._engine.cutting import gradient_bytes
 from optx_safe._engine.planner import Costed
 from optx_safe._engine.schedule import Schedule, Step
-from optx_safe._engine.stacks import is_stack
+from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir import cost
 from optx_safe._ir.loops import body_of
 from optx_safe._ir.program import Var
