@@ -72,10 +72,10 @@ class Forward:
     def _ordered(self, ops: Sequence[Op]) -> list[Op]:
         """Two calls of one model come to run side by side, and an L2 term beside its weight."""
         places = self._earliest(ops)
-        # What needs no weight waits until it is used, and so do scalars, which are cheap to keep.
+        # What needs no weight waits until it is used, and so does what is cheaper to keep unmade.
         used_at: dict[Var, Place] = {}
         for op in reversed(ops):
-            can_wait = places[op][0] < 0 or (_are_scalars(op.inputs) and not self.weights_in(op))
+            can_wait = places[op][0] < 0 or (_grows(op) and not self.weights_in(op))
             if can_wait and not op.has_effects and op.name != "result":
                 places[op] = min(used_at.get(var, _LAST) for var in op.outputs)
             for var in op.inputs:
@@ -126,6 +126,13 @@ def _backward(gradient: Gradient) -> set[Op]:
             found.add(op)
             values.update(op.outputs)
     return found
+
+
+def _grows(op: Op) -> bool:
+    """Whether it reads only scalars, or repeats the elements of one array."""
+    if _are_scalars(op.inputs):
+        return True
+    return len(op.inputs) == len(op.outputs) == 1 and op.outputs[0].size > op.inputs[0].size
 
 
 def _are_scalars(variables: Iterable[Var]) -> bool:

@@ -69,7 +69,7 @@ def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, i
     total = 0
     for position, op in enumerate(program.ops):
         new = {var: _buffer_bytes(var) for var in op.outputs if var in stored}
-        needs = sum(new.values()) + _inside(op)
+        needs = sum(new.values()) + _inside(op) + _transposed_twice(op, program)
         start = total
         for output, source in op.overwrites.items():
             old, var = op.inputs[source], op.outputs[output]
@@ -122,6 +122,14 @@ def _inside(op: Op) -> int:
     changing = [i for i, rows in enumerate(op.loop.reads) if rows or i in donated]
     turn = _with_slices(body, op.loop)
     return copies + _hoisted(body, tuple(changing)) + _peak(turn, donated - _sliced(op.loop))
+
+
+def _transposed_twice(op: Op, program: Program) -> int:
+    """A CPU transposes a loop's input and then copies it, with the loop's results in place."""
+    if op.loop is None or platform_of(op.inputs) != "cpu":
+        return 0
+    made = {var for var in op.inputs if var in program.makers}
+    return sum(_buffer_bytes(var) for var in made if program.makers[var].name == "transpose")
 
 
 def _sliced(loop: Loop) -> frozenset[int]:

@@ -90,6 +90,14 @@ def _rows_for_each_group(op: Op) -> int:
     return _RAGGED_COPIES * op.inputs[2].size * widest * sum(var.size for var in arrays)
 
 
+def _indices_of_windows(op: Op) -> int:
+    """XLA finds each window's winner with an index for each axis, and then scatters to those."""
+    windows, operand = op.inputs
+    # A CPU also stores the indices of all elements.
+    elements = operand.size if platform_of(op.inputs) == "cpu" else 0
+    return 4 * len(operand.shape) * (2 * windows.size + elements)
+
+
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -149,6 +157,7 @@ _RULES: dict[str, Rule] = {
     "reduce": Rule(axes.dropping("dimensions")),
     **_each("psum psum_invariant", Rule(axes.collective, is_sum=True)),
     **_each("pmax pmin", Rule(axes.collective)),
+    "select_and_scatter_add": Rule(scratch=_indices_of_windows),  # The gradient of max pooling.
     "reduce_scatter": Rule(is_sum=True),
     # Matrix products.
     "dot_general": Rule(axes.dot_general, "sum", flops=_dot_flops),

@@ -1,6 +1,7 @@
 """What the planner chooses, and whether `plan` tells the truth. Most of these compile nothing."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -124,14 +125,36 @@ def experts(params, x):
     return error(x)
 
 
-def convolved(kernel, x):
-    return jax.nn.relu(lax.conv_general_dilated(x, kernel, (1, 1), "SAME"))
+def convolved(kernel, x, stride=1):
+    return jax.nn.relu(lax.conv_general_dilated(x, kernel, (stride, stride), "SAME"))
 
 
 def resnet(params, x, wrap=lambda block: block):
+    """A block that doubles the channels halves the image."""
+
+    def block(own, x):
+        stride = own[0].shape[0] // own[0].shape[1]
+        shortcut = x[:, :, ::stride, ::stride].repeat(stride, 1)
+        return shortcut + convolved(own[1], convolved(own[0], x, stride))
+
     for kernels in params:
-        x = wrap(lambda own, x: x + convolved(own[1], convolved(own[0], x)))(kernels, x)
+        x = wrap(block)(kernels, x)
     return error(x)
+
+
+def pooled_u_net(params, x, wrap=lambda block: block):
+    skips, block = [], wrap(lambda own, x: convolved(own[1], convolved(own[0], x)))
+    for kernels in params[:2]:
+        skips.append(block(kernels, x))
+        x = lax.reduce_window(skips[-1], -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    x = block(params[2], x)
+    for kernels in params[3:]:
+        x = block(kernels, x.repeat(2, 2).repeat(2, 3) + jnp.tile(skips.pop(), (1, 2, 1, 1)))
+    return error(x)
+
+
+def kernels_for(*channels):
+    return [[shape(b, a, 3, 3), shape(b, b, 3, 3)] for a, b in itertools.pairwise(channels)]
 
 
 def u_net(params, x, wrap=lambda block: block):
@@ -156,14 +179,14 @@ def llama(params, rows, wrap=None, **options):
 
 
 SMALL_LLAMA = Config(8192, 128, 512, 4, 4)
-KERNELS = [[shape(32, 32, 3, 3)] * 2] * 6
 MODELS = {
     "attention": (llama, Llama(SMALL_LLAMA, "float32").shapes(), shape(1, 4097, dtype="int32"), 1),
     "many micro-batches": (stacked, STACK, shape(16 * 512, 256), 16),
     "rnn": (recurrent, shape(128, 128), shape(32, 1024, 128), 1),
     "experts": (experts, [(shape(4, 64, 256), shape(4, 256, 64))] * 3, shape(2048, 64), 1),
-    "resnet": (resnet, KERNELS, shape(8, 32, 32, 32), 1),
-    "u-net": (u_net, KERNELS, shape(8, 32, 64, 64), 2),
+    "resnet": (resnet, kernels_for(64, 64, 64, 128, 128, 256, 256), shape(128, 64, 64, 64), 1),
+    "u-net": (u_net, kernels_for(*[32] * 7), shape(8, 32, 64, 64), 2),
+    "pooled u-net": (pooled_u_net, kernels_for(3, 32, 64, 128, 64, 32), shape(8, 3, 128, 128), 1),
     "scanned twice": (twice, STACK, shape(128, 256), 1),
     "l2": (lambda p, x: stacked(p, x) + l2(p), STACK, shape(2, 256), 2),
 }
@@ -185,7 +208,7 @@ def test_the_plan_errs_high_on_temporaries(name):
 
 
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("name", ["attention", "resnet", "u-net", "scanned twice"])
+@pytest.mark.parametrize("name", ["attention", "resnet", "u-net", "pooled u-net", "scanned twice"])
 def test_temporaries_are_at_most_those_of_an_ordinary_step_with_checkpoints(name):
     loss, params, batch, count = MODELS[name]
     tx = optax.chain(optax.clip_by_global_norm(1.0), TX)
