@@ -62,7 +62,12 @@ class Planner:
         fitting = [one for one in self._found if one.peak <= self._limit()]
         if self._memory is None:  # It must save a larger share of the work than it adds of memory.
             return min(fitting, key=lambda one: [amount * one.peak for amount in one.work])
-        return min(fitting, key=lambda one: (one.work, one.peak), default=self._leanest())
+        if not fitting:
+            return self._leanest()
+        best = min(fitting, key=lambda one: (one.work, one.peak))
+        # Blocks cost copies, which the work does not count.
+        whole = self._costed(best.schedule.choice._replace(steps_in_blocks=False))
+        return whole if whole.peak <= self._memory else best
 
     def _leanest(self) -> Costed:
         return min(self._found, key=lambda one: one.peak)

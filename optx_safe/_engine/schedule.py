@@ -47,6 +47,7 @@ class Choice(NamedTuple):
     # The gradients of this piece and of all later ones are held, so that later passes skip them.
     first_held: int
     tiles: tiling.Sizes | None
+    steps_in_blocks: bool = True  # A large leaf's step then needs less memory, and more time.
 
 
 class Schedule(NamedTuple):
@@ -213,7 +214,7 @@ class _Writer:
             program = _taking(program, position, reads[position].aval)
             is_large = weight.size >= max(_LARGE, _LARGE_SHARE * self._all_weights)
             # On a mesh, a block of rows could be on other devices.
-            if is_large and weight.aval.sharding.mesh.size <= 1:
+            if self._choice.steps_in_blocks and is_large and weight.aval.sharding.mesh.size <= 1:
                 program = rows.in_blocks(program, rows.Access.of(job, gradient))
         self._run_a_job(job, program, reads)
 

@@ -87,6 +87,18 @@ def test_more_memory_buys_less_work():
     assert works[0] > works[1] > works[2] >= works[3] == 1 and works[2] <= 4 / 3
 
 
+def test_a_large_leaf_is_stepped_in_blocks_unless_the_budget_has_room_for_its_temporaries():
+    tx, params = ox.quantize_state(optax.adam(0.1)), [shape(2048, 2048)] * 2
+
+    def has_a_loop(memory):
+        step = ox.train_step(tx, listed, memory=memory)
+        return " scan[" in str(jax.make_jaxpr(step)(params, state, shape(2, 2048)))
+
+    state = jax.eval_shape(tx.init, params)
+    leanest = plan_of(tx, listed, params, shape(2, 2048)).peak_bytes
+    assert has_a_loop(leanest) and not has_a_loop(10 * leanest)
+
+
 def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
     with pytest.raises(ValueError, match=r"(?s)^train_step: `memory`.*Pass memory=") as caught:
         plan_of(TX, listed, LIST, shape(64, 256), memory=10**6)
