@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import device, pages
-from benchmarks.real_batches import CASES, CLIPPED, INT8
+from benchmarks.real_cases import CASES, CLIPPED, INT8
 
 _MODULE = "benchmarks.device_batches"
 _CASES = "Llama 3.2 3B, 2 x 4,096", "Llama 3.1 8B, 1 x 8,192"

@@ -1,0 +1,68 @@
+"""Llamas at real sizes on real batches, each with our step and with float32 Optax's."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optx_safe
+from benchmarks.plain_llama import LLAMA_3B, LLAMA_8B, Llama
+from benchmarks.timing import (
+    ADAMW,
+    advance,
+    eight_bits,
+)
+from examples.llama import Config
+
+INT8 = eight_bits(ADAMW, residual_dtype="int8")
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+
+
+class Case(NamedTuple):
+    config: Config
+    rows: int
+    tokens: int
+    parts: int = 1  # Micro-batches.
+    rank: int = 0  # Of LoRA, whose base is in bfloat16 for both contestants.
+
+    def ours(self, is_stacked: bool = True, **settings: Any) -> tuple[Any, Any]:
+        """The step, and the shapes of its arguments."""
+        loss, shapes = self._problem(Llama(self.config, is_stacked=is_stacked), INT8)
+        settings |= {"count": self.parts, "max_norm": 1.0, "donate": True}
+        return optx_safe.train_step(INT8, loss, **settings), shapes
+
+    def optax(self) -> tuple[Any, Any]:
+        """In float32, with a checkpoint on each layer."""
+        loss, shapes = self._problem(Llama(self.config, "float32", is_checkpointed=True), CLIPPED)
+
+        def step(params: Any, state: Any, *inputs: Any) -> Any:
+            if self.parts == 1:
+                value, grads = jax.value_and_grad(loss)(params, *inputs)
+            else:
+                value, grads = optx_safe.microbatched_grad(loss, self.parts)(params, *inputs)
+            return *advance(CLIPPED, params, state, grads), {"loss": value}
+
+        return step, shapes
+
+    def _problem(self, model: Llama, tx: Any) -> tuple[Any, Any]:
+        rows = jax.ShapeDtypeStruct((self.rows, self.tokens + 1), "int32")
+        if not self.rank:
+            return model.loss, (model.shapes(), jax.eval_shape(tx.init, model.shapes()), rows)
+        adapters, base = model.adapter_shapes(self.rank), model._replace(dtype="bfloat16")
+
+        def loss(adapters: Any, rows: jax.Array, weights: Any) -> jax.Array:
+            return base.adapted_loss(optax.tree.cast(adapters, jnp.bfloat16), rows, weights)
+
+        return loss, (adapters, jax.eval_shape(tx.init, adapters), rows, base.shapes())
+
+
+CASES = {
+    "Llama 3.2 3B, 2 x 4,096": Case(LLAMA_3B, 2, 4096),
+    "Llama 3.2 3B, 1 x 16,384": Case(LLAMA_3B, 1, 16_384),
+    "Llama 3.1 8B, 1 x 8,192": Case(LLAMA_8B, 1, 8192),
+    "Llama 3.1 8B, 1 x 81,920": Case(LLAMA_8B, 1, 81_920),
+    "Llama 3.1 8B, 16 x 8,192, `count=16`": Case(LLAMA_8B, 16, 8192, 16),
+    "8B with LoRA, 1 x 8,192": Case(LLAMA_8B, 1, 8192, rank=16),
+    "8B with LoRA, 16 x 4,096, `count=16`": Case(LLAMA_8B, 16, 4096, 16, rank=16),
+}
