@@ -27,7 +27,7 @@ def memory() -> str:
 def measured() -> str:
     runs = {
         "A Llama of 44M weights, 4,096 tokens": "long-rows",
-        "A Llama of 0.23B weights, 512 tokens, no clipping": "direct-call",
+        "A Llama of 0.23B weights, 512 tokens, no clipping and no check for NaNs": "direct-call",
     }
     rows = []
     for label, table in runs.items():
