@@ -5,9 +5,10 @@ JAX differentiates the whole loss. The engine only reorders, recomputes and tile
 ```text
 gradient    the differentiated loss, with each weight's gradient as a list of terms
 wide_sums   makes its sums float32
-stacks      has a scan over layers keep only its carries, and read its weights by rows
+stacks/     has a scan over layers keep only its carries, and read its weights by rows
 tables      computes a large table's gradient in blocks
-cutting     orders the forward operations, and chooses where to cut them
+forward     orders the forward operations
+cutting     chooses where to cut them
 pieces      the forward and the backward work of each piece
 update      takes the optimizer's update apart by leaf and by pass; `rows` runs a leaf in turns
 schedule    writes the tasks of a step, with `micro_batches`, `layers` and `sums` for their parts
