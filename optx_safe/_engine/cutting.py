@@ -1,8 +1,9 @@
 """Cutting the forward operations of a loss into pieces. No choice here changes a result."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.forward import Forward
@@ -16,6 +17,7 @@ Spans = dict[Var, tuple[int, int]]  # The positions of the first and the last us
 _STRIDES = (1, 2, 3, 4)
 _WORTH_A_STRIDE = 0.9  # Fewer cuts must lower the estimate to this share.
 _WORTH_A_MOVE = 0.05  # Of the estimate. For less, like layers should keep their like cuts.
+_TILES_IN_A_CHECKPOINT = 4  # With fewer, long rows get cuts that only add checkpoints.
 
 
 def gradient_bytes(weight: Var) -> int:
@@ -42,9 +44,11 @@ class _Estimate:
         self.activations_across = self._across(self._kept.values())
         self.all_across = self._across([*self._kept.values(), *self._sums])
 
+        self._stacked = {var for op in ops if is_stack(op) for var in op.outputs}
         others = set(forward.gradient.program.ops).difference(ops)
         self._read_backward = {var for op in others for var in op.inputs}
-        self._residuals_before = [0, *itertools.accumulate(_residual_bytes(ops, tile))]
+        self._tile_bytes = 4 * tile
+        self._residuals_before = functools.cache(functools.partial(_residuals_before, ops))
 
     def _across(self, spans: Iterable[tuple[int, int, int]]) -> list[int]:
         changes = [0] * (len(self._ops) + 1)
@@ -56,25 +60,28 @@ class _Estimate:
     def peak(self, cuts: Cuts) -> int:
         pieces = list(itertools.pairwise(cuts))
         piece_at = [bisect.bisect(cuts, i) - 1 for i in range(len(self._ops))]
-        working = [self._residuals_before[end] - self._residuals_before[i] for i, end in pieces]
-        for size, first, last in self._sums:
-            # Its sum is open in all pieces between, and has a term beside it at both ends.
-            ends = {piece_at[first], piece_at[last]}
-            for piece in (*range(piece_at[first], piece_at[last] + 1), *ends):
-                working[piece] += size
-        blocks = zip(cuts, self._waiting(piece_at), working, strict=False)
-        return max(kept + size for start, kept, size in blocks if not is_stack(self._ops[start]))
-
-    def _waiting(self, piece_at: Sequence[int]) -> Iterable[int]:
-        """For each piece, the bytes of the checkpoints that are there during its backward work.
-
-        One goes after the backward work of the first piece that needs it.
-        """
         checkpoints = {
             var: size
             for var, (size, first, last) in self._kept.items()
             if piece_at[first] != piece_at[last]
         }
+        # Tiles grow with the largest checkpoint, so a cut through the logits is costly.
+        largest = max((var.nbytes for var in checkpoints if var not in self._stacked), default=0)
+        before = self._residuals_before(max(self._tile_bytes, largest // _TILES_IN_A_CHECKPOINT))
+        working = [before[end] - before[start] for start, end in pieces]
+        for size, first, last in self._sums:
+            # Its sum is open in all pieces between, and has a term beside it at both ends.
+            ends = {piece_at[first], piece_at[last]}
+            for piece in (*range(piece_at[first], piece_at[last] + 1), *ends):
+                working[piece] += size
+        blocks = zip(cuts, self._waiting(checkpoints, piece_at), working, strict=False)
+        return max(kept + size for start, kept, size in blocks if not is_stack(self._ops[start]))
+
+    def _waiting(self, checkpoints: Mapping[Var, int], piece_at: Sequence[int]) -> Iterable[int]:
+        """For each piece, the bytes of the checkpoints that are there during its backward work.
+
+        One goes after the backward work of the first piece that needs it.
+        """
         needed_by: dict[Var, int] = {}
         for op, piece in zip(reversed(self._ops), reversed(piece_at), strict=True):
             # A checkpoint is not computed again, so it needs nothing.
@@ -88,15 +95,17 @@ class _Estimate:
         return itertools.accumulate(sizes)
 
 
-def _residual_bytes(ops: Sequence[Op], tile: int) -> list[int]:
-    """About half of what each operation makes. A large value counts as one tile, if it has tiles.
+def _residuals_before(ops: Sequence[Op], tile_bytes: int) -> list[int]:
+    """For each position, about half of the bytes that the operations before it make.
 
+    A large value counts as one tile, if it has tiles.
     A convolution has none, so its result counts whole, and so do other values up to that size.
     """
     whole = {op for op in ops if rule_of(op).flops(op) and rule_of(op).signature is axes.unknown}
-    most = max([4 * tile, *(op.outputs[0].nbytes for op in whole)])
+    most = max([tile_bytes, *(op.outputs[0].nbytes for op in whole)])
     sizes = {op: sum(min(var.nbytes, most) for var in op.outputs) for op in ops}
-    return [size if op in whole else size // 2 for op, size in sizes.items()]
+    residuals = (size if op in whole else size // 2 for op, size in sizes.items())
+    return [0, *itertools.accumulate(residuals)]
 
 
 def _spans(uses: Iterable[Iterable[Var]]) -> Spans:

@@ -17,6 +17,8 @@ from optx_safe._ir.program import SMALL, Op, Program, Var, closed, free_variable
 from optx_safe._ir.pruning import can_run_again, part
 from optx_safe._ir.rules import rule_of
 
+_SPREAD = 16  # A cotangent that is made from others this many times smaller is made again.
+
 
 class Stage(NamedTuple):
     """A program, and the variables of the gradient for which its inputs and outputs stand."""
@@ -171,13 +173,16 @@ class Pieces:
         return frozenset()
 
     def _only_spreads(self, op: Op, anchors: Collection[Var]) -> bool:
-        """Whether it only widens a cotangent or broadcasts small ones, and so is never kept."""
-        if not rule_of(op).fuses or any(var in self._weights_of for var in op.outputs):
+        """Whether it only widens a cotangent or spreads smaller ones, and so is never kept."""
+        is_a_pick = op.name == "scatter-add" and not self._term_of(op)  # As of a label's logit.
+        is_cheap = rule_of(op).fuses or is_a_pick
+        if not is_cheap or any(var in self._weights_of for var in op.outputs):
             return False
         if rule_of(op).is_layout and op.outputs[0].nbytes > op.inputs[0].nbytes:
             return True
         size = op.outputs[0].size
-        return all(var in self._places and var.size <= min(SMALL, size - 1) for var in anchors)
+        most = max(min(SMALL, size - 1), size // _SPREAD)
+        return all(var in self._places and var.size <= most for var in anchors)
 
     def _home(self, var: Var, latest: int) -> int:
         pieces = [piece for piece in self._used_in.get(var, ()) if piece <= latest]

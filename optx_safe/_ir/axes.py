@@ -33,6 +33,11 @@ def along(param: str) -> Axes:
     return lambda op: _apart_from(op, _as_axes(op.params[param]))
 
 
+def top_k(op: Op) -> Signature:
+    last = len(op.inputs[0].shape) - 1  # Older JAX has no choice of axis.
+    return _apart_from(op, [op.params.get("axis", last)])
+
+
 def collective(op: Op) -> Signature:
     over_devices = all(isinstance(axis, str) for axis in op.params["axes"])
     return elementwise(op) if over_devices and len(op.inputs) == 1 else unknown(op)

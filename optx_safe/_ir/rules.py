@@ -140,6 +140,7 @@ _RULES: dict[str, Rule] = {
     "unstack": Rule(axes.dropping("axis"), fuses=True),
     "concatenate": Rule(axes.along("dimension")),
     "sort": Rule(axes.along("dimension"), scratch=_a_copy_of_each),
+    "top_k": Rule(axes.top_k, scratch=_a_copy_of_each),
     **_each(
         "cumsum cumprod cummax cummin cumlogsumexp",
         Rule(axes.along("axis"), scratch=_a_copy_of_each),

@@ -95,10 +95,15 @@ def _spares_its_start(slicing: Slicing, start: Op) -> bool:
     return finishes or start not in after
 
 
-def _drawbacks(slicing: Slicing) -> tuple[int, int]:
-    """The fewest operations on large values left over, and then the longest axis."""
-    _, after = slicing.split(slicing.program.outputs)
-    return sum(any(map(slicing.is_large, op.inputs)) for op in after), -slicing.length
+def _drawbacks(slicing: Slicing) -> tuple[int, int, int]:
+    """Best are the fewest large values before the loop, then after it, then the longest axis."""
+    results, after = slicing.split(slicing.program.outputs)
+    tile = Tile(slicing, 1, first_row())
+    for var in results:
+        tile.result(var)
+    sliced = [port.outer for port in tile.ins(1) if port.outer in slicing.program.makers]
+    left_over = [op for op in after if any(map(slicing.is_large, op.inputs))]
+    return sum(map(slicing.is_large, sliced)), len(left_over), -slicing.length
 
 
 def _in_tiles(slicing: Slicing, sizes: Sizes) -> Program:

@@ -34,6 +34,13 @@ def smoothed(logits, labels):
     return optax.softmax_cross_entropy(logits, targets).mean()
 
 
+def picked_beside_an_entropy(logits, labels):
+    """The pick is shifted by a token and the entropy is not, so they share no axis of tokens."""
+    logs = jax.nn.log_softmax(logits)
+    picked = jnp.take_along_axis(logs[:, :-1], labels[:, 1:, None], -1)
+    return jnp.exp(picked).mean() + jnp.mean(jnp.sum(jnp.exp(logs) * logs, -1))
+
+
 HEADS = {
     "masked": lambda z, y: cross_entropy(z, y).mean(where=y % 3 > 0),
     "capped, with a z-loss": lambda z, y: jnp.mean(
@@ -44,6 +51,8 @@ HEADS = {
     "numbered rows": by_numbered_rows,
     "smoothed": smoothed,
     "preference": preference,
+    "picked beside an entropy": picked_beside_an_entropy,
+    "top five": lambda z, y: jnp.mean(cross_entropy(z, y) + jax.lax.top_k(z, 5)[0].mean(-1)),
 }
 
 
@@ -131,6 +140,27 @@ def test_no_large_value_is_held_whole(name):
     rows, length, words = 2, 8191, 50_257
     plan = plan_of(TX, CASES[name], shapes(words, 64, 256), shape(rows, length, dtype="int32"))
     assert not plan.whole
+    assert plan.peak_bytes - plan.held_bytes < 4 * rows * length * words / 8
+
+
+def distilled(own, other, tokens):
+    return optax.losses.kl_divergence(jax.nn.log_softmax(own()), jax.nn.softmax(other())).mean()
+
+
+def beside_a_reference(own, other, tokens):
+    gain = cross_entropy(other(), tokens) - cross_entropy(own(), tokens)
+    return jnp.mean(jnp.exp(gain) - gain)
+
+
+@pytest.mark.parametrize("compare", quick([distilled, beside_a_reference], distilled))
+def test_no_logits_are_held_whole_while_a_second_model_runs(compare):
+    def loss(params, tokens, frozen):
+        logits = language_model(lambda z, _: z)
+        return compare(lambda: logits(params, tokens), lambda: logits(frozen, tokens), tokens)
+
+    rows, length, words = 2, 8191, 50_257
+    params = shapes(words, 64, 256)
+    plan = plan_of(TX, loss, params, shape(rows, length, dtype="int32"), params)
     assert plan.peak_bytes - plan.held_bytes < 4 * rows * length * words / 8
 
 
