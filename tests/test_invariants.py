@@ -8,7 +8,8 @@ import optx_safe as ox
 from optx_safe.testing import check_transformation
 from tests.helpers import TRANSFORMATIONS, assert_close, enable_x64, in_turn, train
 
-DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+# Each has a half, a wide and a complex dtype. The second needs `jax_enable_x64`.
+DTYPES = [["float16", "float32", "complex64"], ["bfloat16", "float64", "complex128"]]
 # Optax's Adam itself breaks strict promotion, and has no slope at a gradient of zero.
 STRICT = TRANSFORMATIONS | {
     "8-bit-stack": ox.mixed_precision(
@@ -18,14 +19,7 @@ STRICT = TRANSFORMATIONS | {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "dtypes"),
-    [
-        *in_turn(TRANSFORMATIONS, [["float16"], ["bfloat16"], ["float32"]]),
-        *(pytest.param(name, DTYPES, marks=pytest.mark.slow) for name in TRANSFORMATIONS),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize(("name", "dtypes"), in_turn(TRANSFORMATIONS, DTYPES), ids=str)
 def test_invariants_under_strict_promotion(name, dtypes):
     tx = STRICT[name]
     assert isinstance(tx, optax.GradientTransformationExtraArgs)

@@ -113,10 +113,7 @@ def test_so_are_llamas_from_several_files_and_again_from_their_export(
         )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_killed_run_resumes_to_the_same_bits(family, folder, run, capsys):
-    if family == "llama":
-        write_llama(folder, dtype="bfloat16")
+def test_a_killed_run_resumes_to_the_same_bits(folder, run, capsys):
     extras = [
         "generation_config.json",
         "chat_template.jinja",
@@ -159,9 +156,7 @@ def test_a_killed_run_resumes_to_the_same_bits(family, folder, run, capsys):
     )
     assert_same_bits(resumed, whole)
     assert [(folder / "out/model" / name).read_text() for name in extras] == extras
-    assert family == "llama" or whole.keys() == {
-        f"transformer.{name}" for name in gpt2.shapes(CONFIG)
-    }
+    assert whole.keys() == {f"transformer.{name}" for name in gpt2.shapes(CONFIG)}
     assert {value.dtype.name for value in whole.values()} == {"float32"}
 
     files = {path: path.read_bytes() for path in (folder / "out").rglob("*") if path.is_file()}

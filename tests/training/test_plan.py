@@ -111,8 +111,8 @@ def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
     ("config", "rows", "tokens", "rank", "most"),
     [
         (LLAMA_3B, 1, 16_384, 0, 23),
-        pytest.param(LLAMA_8B, 1, 81_920, 0, 80, marks=pytest.mark.slow),
-        pytest.param(LLAMA_8B, 16, 4096, 16, 20, marks=pytest.mark.slow),
+        (LLAMA_8B, 1, 81_920, 0, 80),
+        (LLAMA_8B, 16, 4096, 16, 20),
     ],
 )
 def test_real_models_on_real_batches(config, rows, tokens, rank, most, monkeypatch):

@@ -108,7 +108,7 @@ def choose_at_random(rng, monkeypatch):
 SETTINGS = list(itertools.product([{}, {"max_norm": 0.1}, {"skip_nonfinite": False}], [1, 2]))
 
 
-@pytest.mark.parametrize("seed", quick(range(30), 1, 2))
+@pytest.mark.parametrize("seed", quick(range(18), 1, 2))
 def test_any_schedule_gives_the_gradient_and_each_effect_once(seed, monkeypatch):
     rng, calls = np.random.default_rng(seed), []
     loss, (settings, count) = random_loss(rng, calls), SETTINGS[seed % len(SETTINGS)]

@@ -152,6 +152,17 @@ def test_loss_scaling_backs_off_as_in_the_ordinary_step():
     assert_same_bits((found, state), make_step(tx)(w, tx.init(w), grad))
 
 
+def test_a_saved_state_gains_loss_scaling_as_the_changelog_says():
+    before, tx = ox.mixed_precision(TX), ox.mixed_precision(ox.loss_scaling(TX))
+    w, x = jnp.ones(3, jnp.float16), jnp.full(3, 0.25, jnp.float16)
+    w, old = make_step(before)(w, before.init(w), x)
+    new = tx.init(w)
+    moved = old._replace(inner_state=new.inner_state._replace(inner_state=old.inner_state))
+    w, state, _ = jax.jit(ox.train_step(tx, lambda w, x: jnp.float32(w * x).sum()))(w, moved, x)
+    # Two steps of 0.1 * 0.25, and 0.9 of the first again from the momentum.
+    assert_close(ox.full_precision(w, state), np.full(3, 1 - 2.9 * 0.025, "float32"), rtol=1e-4)
+
+
 def test_float16_without_loss_scaling_is_refused():
     with pytest.raises(ox.DtypeError, match=r"(?s)^train_step: .*loss_scaling"):
         plan_of(TX, listed, optax.tree.cast(LIST, jnp.float16), X)
