@@ -12,9 +12,10 @@ from optx_safe._engine import rows
 from optx_safe._engine.layers import LayerLoop
 from optx_safe._engine.micro_batches import Batching, Scope
 from optx_safe._engine.pieces import Pieces, Stage
+from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._engine.sums import with_terms_added_in_place
 from optx_safe._engine.update import Job, Update
-from optx_safe._ir import tiling
+from optx_safe._ir import conditionals, tiling
 from optx_safe._ir.building import Builder
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Op, Program, Var, closed, once_for_each_program
@@ -255,10 +256,14 @@ def _finished_op(op: Op, tiles: tiling.Sizes | None) -> Op:
 def _finished(program: Program, tiles: tiling.Sizes | None) -> Program:
     """With calls opened, so that a term and its sum are seen together, and large values tiled."""
     program = with_terms_added_in_place(flattened(program))
+    if tiles:
+        program = conditionals.without_large_residuals(program, tiles.large)
     ops = [_finished_op(op, tiles) for op in program.ops]
     program, whole = Program(program.inputs, ops, program.outputs), []
     if tiles:
         program, whole = tiling.tiled(program, tiles)
+    checkpoints = {var for op in ops if is_stack(op) for var in op.outputs}
+    whole = [one for one in whole if one.var not in checkpoints]
     inside = [one for op in ops for body in op.bodies for one in _whole_in(body)]
     program.findings[tiling.Whole] = whole + inside
     return program

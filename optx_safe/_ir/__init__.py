@@ -9,6 +9,7 @@ building      writing new programs, with `loops` for their loops
 pruning       the part of a program that some results need
 rewriting     opening calls, and merging values that are computed twice
 slicing       computing a program a few rows at a time; `tiling` does that for its large values
+conditionals  keeping large values inside the branches that need them
 cost          the bytes and the matrix products that a program needs
 printing      a program as text
 fingerprint   telling when two programs are the same

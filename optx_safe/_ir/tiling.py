@@ -5,10 +5,11 @@ If something after that loop needs a large value too, it is computed again, in a
 For attention that gives the two loops of FlashAttention, though nothing here knows of attention.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from optx_safe._base.dtypes import is_half, widened
+from optx_safe._ir import axes
 from optx_safe._ir.building import conversion, is_zeros
 from optx_safe._ir.loops import Body, In, Out, loop_op
 from optx_safe._ir.program import Op, Program, Var, free_variables
@@ -38,6 +39,7 @@ class Whole(NamedTuple):
 def tiled(program: Program, sizes: Sizes) -> tuple[Program, list[Whole]]:
     """It leaves the bodies of the program's own loops as they are."""
     whole: dict[Var, Whole] = {}
+    given = set(program.ops)
 
     def is_large(var: Var) -> bool:
         return var.size > sizes.large and var not in whole
@@ -50,7 +52,20 @@ def tiled(program: Program, sizes: Sizes) -> tuple[Program, list[Whole]]:
         else:
             readers = [op.name for one in slicings for op in one.blocked]
             whole[start.outputs[0]] = Whole(start.outputs[0], (readers or [start.name])[0])
-    return program, list(whole.values())
+    return program, [*whole.values(), *_made_whole(program, given, is_large)]
+
+
+def _made_whole(
+    program: Program, given: Collection[Op], is_large: Callable[[Var], bool]
+) -> Iterator[Whole]:
+    """The large values that an operation with no rule makes of small ones, as random bits are."""
+    for op in program.ops:
+        has_no_rule = op.name != "reshape" and rule_of(op).signature is axes.unknown
+        if op in given and has_no_rule:
+            largest = max((var.size for var in op.inputs), default=0)
+            for var in op.outputs:
+                if is_large(var) and var.size > largest and not _must_be_held(var, program):
+                    yield Whole(var, op.name)
 
 
 def _starts_tiles(op: Op, program: Program, is_large: Callable[[Var], bool]) -> bool:
@@ -62,11 +77,15 @@ def _starts_tiles(op: Op, program: Program, is_large: Callable[[Var], bool]) -> 
     is_scattered = op.name == "scatter-add" and is_zeros(op.inputs[0], program)
     if not (rule_of(op).flops(op) or is_scattered or (is_outer_product and rule_of(op).fuses)):
         return False
-    # A weight's gradient is large too, but it has to be held.
-    last = _layouts_after(op.outputs[0], program)[-1:]
-    result = last[0].outputs[0] if last else op.outputs[0]
+    return not _must_be_held(op.outputs[0], program)
+
+
+def _must_be_held(var: Var, program: Program) -> bool:
+    """Whether it is a result or a weight's gradient, which may be large too."""
+    last = _layouts_after(var, program)[-1:]
+    result = last[0].outputs[0] if last else var
     readers = program.readers.get(result, ())
-    return result not in program.outputs and not all(x.name == "accumulate" for x in readers)
+    return result in program.outputs or all(x.name == "accumulate" for x in readers)
 
 
 def _slicings(program: Program, start: Op, is_large: Callable[[Var], bool]) -> Iterator[Slicing]:

@@ -69,12 +69,17 @@ def with_a_window(q, k, v):
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
 
 
+def by_a_switch(q, k, v):
+    return jax.lax.cond(jnp.sin(50 * q[0, 0, 0, 0]) > 0, by_hand, with_a_window, q, k, v)
+
+
 ATTENTIONS = {
     "JAX's, with grouped heads": lambda q, k, v: jax.nn.dot_product_attention(
         q, k[:, :, :1], v[:, :, :1], is_causal=True
     ),
     "by hand": by_hand,
     "with a window": with_a_window,
+    "in a conditional": by_a_switch,
 }
 
 
@@ -170,12 +175,16 @@ def test_a_tied_tables_gradient_is_never_whole():
     assert not plan.late and plan.peak_bytes - plan.held_bytes < 4 * params["table"].size * 0.7
 
 
-def test_the_plan_names_what_stays_whole():
-    def transformed(w, x):
-        return error(jnp.fft.rfft(x @ w).real)
-
-    (kind, reason), *_ = plan_of(TX, transformed, shape(64, 8192), shape(8192, 64)).whole
-    assert kind == "float32[8192,8192]" and "fft" in reason
+@pytest.mark.parametrize(
+    ("change", "dtype", "cause"),
+    [
+        (lambda z: jnp.fft.rfft(z).real, "float32", "fft"),
+        (lambda z: z * jax.random.bernoulli(jax.random.key(0), 0.9, z.shape), "uint32", "random"),
+    ],
+)
+def test_the_plan_names_what_stays_whole(change, dtype, cause):
+    plan = plan_of(TX, lambda w, x: error(change(x @ w)), shape(64, 8192), shape(8192, 64))
+    assert cause in dict(plan.whole)[f"{dtype}[8192,8192]"]
 
 
 def test_a_small_model_is_not_tiled():
