@@ -1,5 +1,6 @@
 """Running the turns of a loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx_safe._ir.program import Op, Program, Reduction, Rows, Var
+from optx_safe._ir import fences
+from optx_safe._ir.program import Op, Reduction, Rows, Var
 from optx_safe._ir.zeros import zeros_of
 
 Arrays = Sequence[Any]
@@ -31,9 +33,9 @@ def run_loop(
     ]
     carried = {position: output for output, position in op.overwrites.items()}
 
-    def turn(state: Arrays, number: Any, program: Program, body: Callable[..., Arrays]) -> Arrays:
-        arguments = []
-        for i, (var, rows) in enumerate(zip(program.inputs, loop.reads, strict=True)):
+    def turn(state: Arrays, inputs: Arrays, number: Any, which: int = 0) -> Arrays:
+        arguments, body = [], bodies[which]
+        for i, (var, rows) in enumerate(zip(op.bodies[which].inputs, loop.reads, strict=True)):
             array = state[carried[i]] if i in carried else inputs[i]
             if rows is not None:
                 array = _restored(rows_of(array, number, rows, var), var)
@@ -58,18 +60,28 @@ def run_loop(
 
     if is_unrolled:
         for number in np.arange(loop.turns, dtype=np.int32)[:: -1 if loop.reverse else 1]:
-            state = turn(state, number, op.bodies[0], bodies[0])
+            state = turn(state, inputs, number)
     elif loop.turns:
         state, _ = lax.scan(
-            lambda state, number: (turn(state, number, op.bodies[0], bodies[0]), None),
+            lambda state, number: (turn(state, inputs, number), None),
             state,
             jnp.arange(loop.turns, dtype=jnp.int32),
             reverse=loop.reverse,
             unroll=loop.unroll,
         )
     if len(bodies) > 1:
-        state = turn(state, jnp.int32(loop.turns), op.bodies[1], bodies[1])
+        last = functools.partial(turn, number=np.int32(loop.turns), which=1)
+        inputs = [None if i in carried else array for i, array in enumerate(inputs)]
+        state = last(state, inputs) if is_unrolled else _after_the_loop(last, state, inputs)
     return [*map(_restored, state, op.outputs)]
+
+
+def _after_the_loop(turn: Callable[..., Arrays], state: Arrays, inputs: Arrays) -> Arrays:
+    """Left alone, XLA would start the last turns of several loops at once, and hold all tiles."""
+    arrays, tree = jax.tree.flatten((state, inputs))
+    task = jax.jit(lambda *arrays: turn(*tree.unflatten(arrays)))
+    fence = fences.fenced(task, {i: i for i in range(len(state))}, starts_buffers=False)
+    return fence(fences.first_token(), *arrays)[1]
 
 
 def rows_of(array: Any, number: Any, rows: Rows, like: Var) -> jax.Array:
