@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.gradient import Gradient, marker
-from optx_safe._engine.stacks.marks import STACK
+from optx_safe._engine.stacks.marks import as_a_stack
 from optx_safe._ir.building import addition, renamed
 from optx_safe._ir.loops import Body, Out, loop_op
 from optx_safe._ir.program import Op, Var
@@ -52,7 +52,7 @@ def in_blocks(gradient: Gradient, table: Var, axis: int, count: int, tile: int) 
         return loop_op(length // size, body)
 
     op = with_a_last_turn(loop, size, length)
-    op = op.replace(inputs=renamed(op.inputs, names), params=STACK)
+    op = as_a_stack(op.replace(inputs=renamed(op.inputs, names)))
     ops = in_order([*program.ops, *kept.values(), op])
     return gradient.with_terms(ops, gradient.terms | {table: [whole]})
 

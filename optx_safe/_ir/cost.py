@@ -91,7 +91,8 @@ def _peak(program: Program, donated: frozenset[int]) -> int:
     outputs = inliner.inline(program, program.inputs)
     program = Program(program.inputs, inliner.ops, outputs)
     own = frozenset(program.inputs[i] for i in donated)
-    return max((held + needs for _, held, needs in _timeline(program, own)), default=0)
+    peak = max((held + needs for _, held, needs in _timeline(program, own)), default=0)
+    return peak + max(map(_copied_scores, program.ops), default=0)
 
 
 class _OnOnePlatform(Inliner):
@@ -120,8 +121,9 @@ def _inside(op: Op) -> int:
     for outer, rows in zip(op.inputs, op.loop.reads, strict=True):
         copies += _buffer_bytes(outer) if rows and widens_to_slice(outer) else 0
     changing = [i for i, rows in enumerate(op.loop.reads) if rows or i in donated]
-    turn = _with_slices(body, op.loop)
-    return copies + _hoisted(body, tuple(changing)) + _peak(turn, donated - _sliced(op.loop))
+    turn = _peak(_with_slices(body, op.loop), donated - _sliced(op.loop))
+    at_once = min(op.loop.unroll or op.loop.turns, max(op.loop.turns, 1))
+    return copies + _hoisted(body, tuple(changing)) + at_once * turn
 
 
 def _transposed_twice(op: Op, program: Program) -> int:
@@ -175,6 +177,16 @@ def _widened_operands(op: Op) -> int:
     if not rule_of(op).flops(op) or platform_of(op.inputs) != "cpu":
         return 0
     return sum(2 * _buffer_bytes(var) for var in (*op.inputs, *op.outputs) if is_half(var.dtype))
+
+
+def _copied_scores(op: Op) -> int:
+    """A CPU holds the largest array of a batched product, as in attention, in a second layout."""
+    is_batched = op.name == "dot_general" and any(op.params["dimension_numbers"][1])
+    if not is_batched or platform_of(op.inputs) != "cpu":
+        return 0
+    scores = max(*op.inputs, *op.outputs, key=lambda var: var.size)
+    # A compiler that widens to slice also stores each step of a softmax in both dtypes.
+    return (4 if widens_to_slice(scores) else 1) * _buffer_bytes(scores)
 
 
 @once_for_each_program

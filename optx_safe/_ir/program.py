@@ -105,7 +105,7 @@ class Loop(NamedTuple):
     reads: tuple[Rows | None, ...]  # For each input. `None` is the whole of it.
     writes: tuple[Rows | Reduction | None, ...]  # For each output. `None` is a carry.
     reverse: bool = False
-    unroll: int | bool = 1
+    unroll: int = 1  # The turns that are compiled as one. 0 stands for all.
 
 
 @dataclasses.dataclass(eq=False)

@@ -186,6 +186,18 @@ def twice(params, x, wrap=lambda block: block):
     return error(model(x) - model(-x))
 
 
+def unrolled(params, x):
+    return error(lax.scan(lambda x, w: (layer(x, w), None), x, params, unroll=4)[0])
+
+
+def attending(params, x):
+    def block(x, w):
+        q, k, v = ((x @ own).reshape(*x.shape[:2], 4, -1) for own in w)
+        return x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), None
+
+    return error(lax.scan(block, x, params)[0])
+
+
 def llama(params, rows, wrap=None, **options):
     return Llama(SMALL_LLAMA, "float32", is_checkpointed=bool(wrap), **options).loss(params, rows)
 
@@ -193,6 +205,8 @@ def llama(params, rows, wrap=None, **options):
 SMALL_LLAMA = Config(8192, 128, 512, 4, 4)
 MODELS = {
     "attention": (llama, Llama(SMALL_LLAMA, "float32").shapes(), shape(1, 4097, dtype="int32"), 1),
+    "a prime length": (attending, [shape(3, 64, 64)] * 3, shape(1, 8191, 64), 1),
+    "unrolled": (unrolled, STACK, shape(8, 256), 1),
     "many micro-batches": (stacked, STACK, shape(16 * 512, 256), 16),
     "rnn": (recurrent, shape(128, 128), shape(32, 1024, 128), 1),
     "experts": (experts, [(shape(4, 64, 256), shape(4, 256, 64))] * 3, shape(2048, 64), 1),

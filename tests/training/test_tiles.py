@@ -145,7 +145,8 @@ def test_no_large_value_is_held_whole(name):
     rows, length, words = 2, 8191, 50_257
     plan = plan_of(TX, CASES[name], shapes(words, 64, 256), shape(rows, length, dtype="int32"))
     assert not plan.whole
-    assert plan.peak_bytes - plan.held_bytes < 4 * rows * length * words / 8
+    # The scores of both heads are a third of the logits. A CPU's tiles and their copies are less.
+    assert plan.peak_bytes - plan.held_bytes < 4 * rows * length * words / 6
 
 
 def distilled(own, other, tokens):

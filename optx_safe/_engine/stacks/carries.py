@@ -1,7 +1,7 @@
 """Having a forward loop keep only its carries, from which the backward one computes the rest."""
 
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.marks import STACK, is_stack
+from optx_safe._engine.stacks.marks import as_a_stack, is_stack
 from optx_safe._ir.building import Builder
 from optx_safe._ir.loops import Body, In, Out, body_of, carries, with_body
 from optx_safe._ir.program import SCANNED, Op, Rows, Var, closed
@@ -69,5 +69,5 @@ def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
     ops = [op.replace(is_replay=False) for op in body.ops]
     backward = with_body(backward, Body(ins, ops, outs))
     if is_stack(forward) and can_run_again(backward):  # It now reads the weights too.
-        backward = backward.replace(params=STACK)
+        backward = as_a_stack(backward)
     return with_body(forward, first), backward

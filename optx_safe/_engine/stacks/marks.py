@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 from optx_safe._ir.program import Op, Program, Var
 
-STACK = {"is_stack": True}
+
+def as_a_stack(op: Op) -> Op:
+    """It is not unrolled, since XLA would then copy each stack that it steps."""
+    assert op.loop is not None
+    return op.replace(params={"is_stack": True}, loop=op.loop._replace(unroll=1))
 
 
 def is_stack(op: Op) -> bool:

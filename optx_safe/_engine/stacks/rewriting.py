@@ -9,7 +9,7 @@ axis holds the layers, and the backward one hands out its gradients in the same 
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.stacks.carries import with_carries_only
 from optx_safe._engine.stacks.inputs import with_totals_inside, with_views_inside
-from optx_safe._engine.stacks.marks import STACK, is_stack
+from optx_safe._engine.stacks.marks import as_a_stack, is_stack
 from optx_safe._engine.stacks.terms import with_terms_by_rows
 from optx_safe._ir.loops import body_of, in_chunks, with_body
 from optx_safe._ir.program import Program
@@ -25,7 +25,7 @@ def with_stacks(gradient: Gradient) -> Gradient:
     for op in program.ops:
         scanned = [port.outer for port in body_of(op).ins if port.rows] if op.loop else []
         if any(var in from_weights and var.size for var in scanned) and can_run_again(op):
-            op = with_body(op, body_of(op)).replace(params=STACK)
+            op = as_a_stack(with_body(op, body_of(op)))
         ops.append(op)
     gradient = with_carries_only(gradient.with_terms(ops, gradient.terms))
     gradient = with_views_inside(gradient)
