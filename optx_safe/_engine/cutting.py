@@ -117,7 +117,13 @@ def _spans(uses: Iterable[Iterable[Var]]) -> Spans:
 
 
 def leanest_cuts(forward: Forward, count: int, tile: int) -> Cuts:
+    return lean_cuttings(forward, count, tile)[0]
+
+
+def lean_cuttings(forward: Forward, count: int, tile: int) -> list[Cuts]:
     """For checkpoints that are kept for `count` micro-batches, and tiles of so many elements.
+
+    The first is the leanest, by the estimate.
 
     Between two products or uses of weights, the candidate is the place that the fewest bytes cross.
     All candidates up to some size become cuts, or else every second, third or fourth of those.
@@ -135,14 +141,15 @@ def leanest_cuts(forward: Forward, count: int, tile: int) -> Cuts:
         if not (is_stack(ops[use]) or is_stack(ops[next_use])):
             candidates.append(min(range(use + 1, next_use + 1), key=crossing.__getitem__))
 
-    best = tuple(sorted(fixed))
+    best, others = tuple(sorted(fixed)), []
     limits = sorted({crossing[i] for i in candidates})
     for stride in _STRIDES if candidates else ():
         chosen = ([i for i in candidates if crossing[i] <= limit][::stride] for limit in limits)
         cuts = _adjusted(_leanest(map(fixed.union, chosen), estimate), fixed, uses, estimate)
         if estimate.peak(cuts) < (1 if stride == 1 else _WORTH_A_STRIDE) * estimate.peak(best):
             best = cuts
-    return best
+        others.append(cuts)
+    return list(dict.fromkeys([best, *others]))
 
 
 def _leanest(trials: Iterable[Set[int]], estimate: _Estimate) -> Cuts:

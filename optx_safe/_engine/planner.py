@@ -28,6 +28,7 @@ _SMALLEST_TILE = 2**23  # Elements. A smaller value is faster whole, and costs l
 _TILES_IN_THE_ARGUMENTS = 256  # A larger model has room for larger tiles, which are faster.
 _TABLE_SHARE = 1 / 20  # Of all weights. A smaller leaf's gradient does not set the peak.
 _RESERVE = 0.01  # Of the arguments, for an accelerator's libraries and the gaps in its heap.
+_ACTIVATIONS_DOMINATE = 3  # The peak, over the arguments.
 _GROUPS = (1, 2, 4, 8, 16)
 _VALUES_FOR_EACH_RESIDUAL = 8  # At most, by size.
 _HELD_SHARES = (0.25, 0.5, 0.75)
@@ -92,7 +93,10 @@ class Planner:
         if self._takes_turns:
             yield self._in_groups(1)
             return
-        yield self._piece_by_piece(self._stacked)
+        cuttings = cutting.lean_cuttings(self._forward, self._count, self._tile)
+        yield self._choice(self._forward, cuttings[0], None)
+        if self._found[0].peak > _ACTIVATIONS_DOMINATE * self._arguments:
+            yield from self._choices_for_large_activations(cuttings)
         for groups in _GROUPS if self._count > 1 else ():
             is_worth_it = self._kept_bytes > self._gradient_bytes / groups / 2
             if is_worth_it and self._has_room_for(self._gradient_bytes / groups):
@@ -102,6 +106,13 @@ class Planner:
             gradient = self._with_tables_in_blocks(leanest.pieces.gradient)
             if gradient is not leanest.pieces.gradient:
                 yield self._piece_by_piece(gradient)
+
+    def _choices_for_large_activations(self, cuttings: Sequence[Cuts]) -> Iterator[Choice]:
+        """Here the cutter's estimate is too rough, and gradients cost less than a second pass."""
+        for cuts in cuttings:
+            choice = self._choice(self._forward, cuts, None)
+            yield choice._replace(first_held=0) if self._step.update.passes > 1 else choice
+        yield self._leanest().schedule.choice._replace(tiles=None)  # A loop may spare nothing.
 
     def _with_tables_in_blocks(self, gradient: Gradient) -> Gradient:
         update, makers = self._step.update, gradient.program.makers

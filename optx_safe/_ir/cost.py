@@ -65,10 +65,11 @@ def timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, in
 def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, int, int]]:
     stored = _stored(program)
     last_read = _last_reads(program, stored)
-    held: dict[Var, int] = dict.fromkeys(donated, 0)
-    total = 0
+    early = _filled_early(program)
+    held: dict[Var, int] = dict.fromkeys(donated, 0) | early
+    total = sum(early.values())
     for position, op in enumerate(program.ops):
-        new = {var: _buffer_bytes(var) for var in op.outputs if var in stored}
+        new = {var: _buffer_bytes(var) for var in op.outputs if var in stored and var not in early}
         needs = sum(new.values()) + _inside(op) + _transposed_twice(op, program)
         start = total
         for output, source in op.overwrites.items():
@@ -83,6 +84,13 @@ def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, i
         for var in [var for var in _buffers_of(op, program, stored) if var in held]:
             if last_read.get(var, position) <= position:
                 total -= held.pop(var, 0)
+
+
+def _filled_early(program: Program) -> dict[Var, int]:
+    """A CPU starts by filling, with zeros, the arrays that any of the loops will write by rows."""
+    loops = [op for op in program.ops if op.loop and platform_of(op.inputs) == "cpu"]
+    fresh = [var for op in loops for i, var in enumerate(op.outputs) if i not in op.overwrites]
+    return {var: _buffer_bytes(var) for var in fresh}
 
 
 @once_for_each_program

@@ -5,6 +5,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax import lax
@@ -12,6 +13,7 @@ from jax import lax
 import optx_safe as ox
 from benchmarks.plain_llama import LLAMA_3B, LLAMA_8B, Llama
 from examples.llama import Config
+from optx_safe._engine import planner
 from tests.helpers import needs_jax, quick
 from tests.training.steps import (
     TX,
@@ -130,6 +132,51 @@ def recurrent(w, x):
     return error(lax.scan(lambda h, row: (layer(h + row, w),) * 2, x[:, 0], x.swapaxes(0, 1))[1])
 
 
+def gated_layers(params, x):
+    def cell(w, h, row):
+        keep, add, reset = (jax.nn.sigmoid(row @ w[i] + h @ w[i - 1]) for i in range(3))
+        return (keep * h + add * jnp.tanh(reset * h),) * 2
+
+    @jax.checkpoint
+    def gated(x, w):
+        return lax.scan(functools.partial(cell, w), x[0], x)[1]
+
+    return error(functools.reduce(gated, params, x))
+
+
+def on_a_graph(params, x):
+    edges = np.arange(10 * len(x))
+    for w, bias in params:
+        messages = jax.nn.relu(x[7 * edges % len(x)] @ w + bias)
+        x += jax.ops.segment_sum(messages, edges % len(x), len(x))
+    return error(x)
+
+
+def spectral(params, x):
+    for (w, bias), (other, other_bias) in params:
+        waves = jnp.fft.rfft2(x @ w + bias, axes=(1, 2))
+        x = jax.nn.gelu(jnp.fft.irfft2(waves / 2, axes=(1, 2)) + (x @ other + other_bias))
+    return error(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "params", "x"),
+    [
+        (on_a_graph, [(shape(128, 128), shape(1, 128))] * 4, shape(20_000, 128)),
+        (spectral, [[(shape(32, 32), shape(1, 1, 1, 32))] * 2] * 4, shape(8, 128, 128, 32)),
+    ],
+)
+def test_further_choices_pay_where_activations_dominate(loss, params, x, monkeypatch):
+    def peak():
+        step = ox.train_step(TX, loss, max_norm=1.0)
+        return compiled_peak(step, params, jax.eval_shape(TX.init, params), x)
+
+    with_them = peak()
+    monkeypatch.setattr(planner, "_ACTIVATIONS_DOMINATE", np.inf)
+    assert with_them < 0.9 * peak()
+
+
 def experts(params, x):
     sizes = jnp.bincount(x.argmax(1) % 4, length=4)
     for up, down in params:
@@ -209,6 +256,7 @@ MODELS = {
     "unrolled": (unrolled, STACK, shape(8, 256), 1),
     "many micro-batches": (stacked, STACK, shape(16 * 512, 256), 16),
     "rnn": (recurrent, shape(128, 128), shape(32, 1024, 128), 1),
+    "gated rnns": (gated_layers, [[shape(128, 128)] * 3] * 3, shape(256, 32, 128), 1),
     "experts": (experts, [(shape(4, 64, 256), shape(4, 256, 64))] * 3, shape(2048, 64), 1),
     "resnet": (resnet, kernels_for(64, 64, 64, 128, 128, 256, 256), shape(128, 64, 64, 64), 1),
     "u-net": (u_net, kernels_for(*[32] * 7), shape(8, 32, 64, 64), 2),
