@@ -12,8 +12,9 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON.")'
 	$(PYTHON) -m venv $(VENV)
 
+# Most modules are never imported, so compiling them all would only slow the set-up.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]' $(PINS)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]' $(PINS)
 	@touch $@
 
 demo: $(VENV)/.has-demo

@@ -282,7 +282,10 @@ def test_the_plan_errs_high_on_temporaries(name):
 
 
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("name", ["attention", "resnet", "u-net", "pooled u-net", "scanned twice"])
+@pytest.mark.parametrize(
+    "name",
+    quick(["attention", "resnet", "u-net", "pooled u-net", "scanned twice"], "scanned twice"),
+)
 def test_temporaries_are_at_most_those_of_an_ordinary_step_with_checkpoints(name):
     loss, params, batch, count = MODELS[name]
     tx = optax.chain(optax.clip_by_global_norm(1.0), TX)

@@ -182,8 +182,18 @@ def failing_at(monkeypatch, fail):
     return params, run(ordinary(TX, listed), TX, params, X, steps=1)[0]
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("goes_on", [False, True])
-def test_an_interrupt_arrives_once_the_caller_has_a_whole_model(monkeypatch, goes_on):
+def test_an_interrupt_arrives_once_the_caller_has_a_whole_model(
+    monkeypatch, goes_on, interruptible
+):
     params, expected = failing_at(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     step, state = ox.train_step(TX, listed, donate=True), TX.init(params)
     with pytest.raises(KeyboardInterrupt):
