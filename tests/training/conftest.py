@@ -12,6 +12,7 @@ def _models_promote_ranks(broadcasting):
 def piece_by_piece(monkeypatch):
     """A model that is small enough to test is often fastest whole, and hardly larger."""
     monkeypatch.setattr(planner.Planner, "_fast_choices", lambda _: ())
+    monkeypatch.setattr(planner.Planner, "_choices_for_large_activations", lambda *_: ())
     monkeypatch.setattr(planner, "_GROUPS", ())
 
 

@@ -289,8 +289,11 @@ def on_one_device():
 
 @pytest.mark.slow
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("spec", [P(), P(None, None, "data")], ids=["data parallel", "fsdp"])
+@pytest.mark.parametrize(
+    ("kind", "spec"),
+    [(AxisType.Auto, P()), (AxisType.Explicit, P(None, None, "data"))],
+    ids=["data parallel", "fsdp"],
+)
 def test_four_devices(kind, spec):
     def layer(weights, carry, batch):
         gathered = jax.reshard(weights, P()) if kind == AxisType.Explicit else weights

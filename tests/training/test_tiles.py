@@ -108,13 +108,15 @@ TOKENS = jnp.asarray(np.random.default_rng(0).integers(0, WORDS, (4, 37)))
 CASES = {name: language_model(head) for name, head in HEADS.items()}
 CASES |= {name: language_model(HEADS["masked"], own) for name, own in ATTENTIONS.items()}
 
+COVERED = "masked", "flattened"  # Each attention's head is masked, and numbered rows are flattened.
+
 
 def with_the_table_in_blocks(self):
     return self._costed(self._piece_by_piece(self._with_tables_in_blocks(self._stacked)))
 
 
 # Its logits are needed twice, and the axis of its tiles is merged with another.
-@pytest.mark.parametrize("name", quick(CASES, "numbered rows"))
+@pytest.mark.parametrize("name", quick([x for x in CASES if x not in COVERED], "numbered rows"))
 def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
     monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**10)
     loops, in_tiles = [], tiling._in_tiles
