@@ -56,6 +56,7 @@ def test_clipping_inside_and_a_measurement_before_are_fine():
     assert train(tx, w, [ox.scale_loss(0.5, tx.init(w)).astype(w.dtype)])[0] == -0.5
 
 
+@pytest.mark.slow
 def test_the_manuals_order_and_stages_side_by_side_raise_no_alarm():
     inner = ox.accumulate(ox.skip_spikes(ox.quantize_state(optax.adam(0.1))), 2)
     groups = {0: ox.mixed_precision(ox.loss_scaling(inner)), 1: ox.skip_nonfinite(ox.sgd(0.1))}

@@ -76,6 +76,7 @@ def test_loss_scaling_and_frozen_leaves():
     assert ox.apply_updates(params, tx.update(grads, state, params)[0])["w"] == -(2.0**-7)
 
 
+@pytest.mark.slow
 def test_equinox_with_a_key_for_each_example():
     layers = [eqx.nn.MLP(5, 4, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5)]
     batch = BATCH["x"], jax.random.split(jax.random.key(1), 32)

@@ -299,6 +299,7 @@ def test_nnx_as_a_module_as_a_state_and_with_its_optimizers_state(nnx):
     assert_close(nnx.state(model), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_nnx_module_with_dropout_and_batch_norm(nnx):
     rngs = nnx.Rngs(0)
     layers = (
