@@ -89,8 +89,7 @@ def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, i
 def _filled_early(program: Program) -> dict[Var, int]:
     """A CPU starts by filling, with zeros, the arrays that any of the loops will write by rows."""
     loops = [op for op in program.ops if op.loop and platform_of(op.inputs) == "cpu"]
-    fresh = [var for op in loops for i, var in enumerate(op.outputs) if i not in op.overwrites]
-    return {var: _buffer_bytes(var) for var in fresh}
+    return {var: _buffer_bytes(var) for op in loops for var in op.new_buffers}
 
 
 @once_for_each_program
@@ -122,8 +121,7 @@ def _inside(op: Op) -> int:
     donated = frozenset(position - offset for position in op.overwrites.values())
     if op.loop is None:
         inside = max(_peak(body, donated) for body in op.bodies)
-        fresh = [var for i, var in enumerate(op.outputs) if i not in op.overwrites]
-        return max(inside - sum(map(_buffer_bytes, fresh)), 0)
+        return max(inside - sum(map(_buffer_bytes, op.new_buffers)), 0)
 
     body, copies = op.bodies[0], 0
     for outer, rows in zip(op.inputs, op.loop.reads, strict=True):

@@ -97,9 +97,8 @@ def _fenced(program: Program, overwrites: tuple[tuple[int, int], ...]) -> Callab
 
 
 def _starts_a_buffer(op: Op) -> bool:
-    fresh = [var for i, var in enumerate(op.outputs) if i not in op.overwrites]
     is_filled_first = op.loop or op.name in ("zeros", "scatter-add")
-    return bool(is_filled_first) and any(var.size > SMALL for var in fresh)
+    return bool(is_filled_first) and any(var.size > SMALL for var in op.new_buffers)
 
 
 def _named(op: Op) -> contextlib.AbstractContextManager[Any]:

@@ -131,6 +131,11 @@ class Op:
         return new
 
     @property
+    def new_buffers(self) -> list[Var]:
+        """The outputs that overwrite no input."""
+        return [var for i, var in enumerate(self.outputs) if i not in self.overwrites]
+
+    @property
     def touches_a_ref(self) -> bool:
         return any(var.is_ref for var in (*self.inputs, *self.outputs))
 
