@@ -5,7 +5,7 @@ JAX turns a `cond` into a pair on one index. The first hands its residuals to th
 
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.program import Op, Program, Var
-from optx_safe._ir.pruning import can_run_again, part, without_dead_code
+from optx_safe._ir.pruning import can_run_again, pruned_op, without_dead_code
 from optx_safe._ir.rewriting import with_bodies
 from optx_safe._ir.rules import rule_of
 
@@ -32,6 +32,7 @@ def _are_a_pair(forward: Op, backward: Op) -> bool:
 
 
 def _recomputing(forward: Op, backward: Op, residuals: list[Var]) -> Op:
+    forward = pruned_op(forward, residuals, with_effects=False)
     index, *first_operands = forward.inputs
     _, *second_operands = backward.inputs
     recomputed = set(residuals).intersection(forward.outputs)
@@ -40,8 +41,7 @@ def _recomputing(forward: Op, backward: Op, residuals: list[Var]) -> Op:
     bodies = []
     for first, second in zip(forward.bodies, backward.bodies, strict=True):
         builder, inner = Builder(), {var: var.fresh() for var in operands}
-        without_effects = Program(first.inputs, part(first, first.outputs).ops, first.outputs)
-        results = builder.inline(without_effects, renamed(first_operands, inner))
+        results = builder.inline(first, renamed(first_operands, inner))
         given = dict(zip(forward.outputs, results, strict=True)) | inner
         outputs = builder.inline(second, renamed(second_operands, given))
         bodies.append(Program([*inner.values()], builder.ops, outputs))
