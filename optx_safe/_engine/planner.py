@@ -93,10 +93,11 @@ class Planner:
         if self._takes_turns:
             yield self._in_groups(1)
             return
-        cuttings = cutting.lean_cuttings(self._forward, self._count, self._tile)
-        yield self._choice(self._forward, cuttings[0], None)
+        cuts, *others = cutting.lean_cuttings(self._forward, self._count, self._tile)
+        first = self._choice(self._forward, cuts, None)
+        yield first
         if self._found[0].peak > _ACTIVATIONS_DOMINATE * self._arguments:
-            yield from self._choices_for_large_activations(cuttings)
+            yield from self._choices_for_large_activations(first, others)
         for groups in _GROUPS if self._count > 1 else ():
             is_worth_it = self._kept_bytes > self._gradient_bytes / groups / 2
             if is_worth_it and self._has_room_for(self._gradient_bytes / groups):
@@ -107,11 +108,14 @@ class Planner:
             if gradient is not leanest.pieces.gradient:
                 yield self._piece_by_piece(gradient)
 
-    def _choices_for_large_activations(self, cuttings: Sequence[Cuts]) -> Iterator[Choice]:
+    def _choices_for_large_activations(
+        self, first: Choice, others: Sequence[Cuts]
+    ) -> Iterator[Choice]:
         """Here the cutter's estimate is too rough, and gradients cost less than a second pass."""
-        for cuts in cuttings:
-            choice = self._choice(self._forward, cuts, None)
-            yield choice._replace(first_held=0) if self._step.update.passes > 1 else choice
+        choices = [self._choice(self._forward, cuts, None) for cuts in others]
+        if self._step.update.passes > 1:
+            choices = [choice._replace(first_held=0) for choice in (first, *choices)]
+        yield from choices
         yield self._leanest().schedule.choice._replace(tiles=None)  # A loop may spare nothing.
 
     def _with_tables_in_blocks(self, gradient: Gradient) -> Gradient:
