@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.forward import Forward
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir import axes
 from optx_safe._ir.program import Op, Var
 from optx_safe._ir.rules import rule_of
@@ -44,7 +43,7 @@ class _Estimate:
         self.activations_across = self._across(self._kept.values())
         self.all_across = self._across([*self._kept.values(), *self._sums])
 
-        self._stacked = {var for op in ops if is_stack(op) for var in op.outputs}
+        self._stacked = {var for op in ops if op.is_stack for var in op.outputs}
         others = set(forward.gradient.program.ops).difference(ops)
         self._read_backward = {var for op in others for var in op.inputs}
         self._tile_bytes = 4 * tile
@@ -75,7 +74,7 @@ class _Estimate:
             for piece in (*range(piece_at[first], piece_at[last] + 1), *ends):
                 working[piece] += size
         blocks = zip(cuts, self._waiting(checkpoints, piece_at), working, strict=False)
-        return max(kept + size for start, kept, size in blocks if not is_stack(self._ops[start]))
+        return max(kept + size for start, kept, size in blocks if not self._ops[start].is_stack)
 
     def _waiting(self, checkpoints: Mapping[Var, int], piece_at: Sequence[int]) -> Iterable[int]:
         """For each piece, the bytes of the checkpoints that are there during its backward work.
@@ -133,12 +132,12 @@ def lean_cuttings(forward: Forward, count: int, tile: int) -> list[Cuts]:
     fixed = {
         0,
         len(ops),
-        *(i + side for i, op in enumerate(ops) if is_stack(op) for side in (0, 1)),
+        *(i + side for i, op in enumerate(ops) if op.is_stack for side in (0, 1)),
     }
     uses = [i for i, op in enumerate(ops) if forward.weights_in(op) or rule_of(op).flops(op)]
     candidates = []
     for use, next_use in itertools.pairwise(uses):
-        if not (is_stack(ops[use]) or is_stack(ops[next_use])):
+        if not (ops[use].is_stack or ops[next_use].is_stack):
             candidates.append(min(range(use + 1, next_use + 1), key=crossing.__getitem__))
 
     best, others = tuple(sorted(fixed)), []

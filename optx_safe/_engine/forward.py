@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from optx_safe._base.dtypes import is_key
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir.program import SMALL, Op, Var
 from optx_safe._ir.rules import rule_of
 
@@ -39,15 +38,13 @@ class Forward:
                     self.weight_of.update(dict.fromkeys(op.outputs, weight))
 
         self.keys = [op for op in program.ops if self._makes_keys(op)]
-        needed, ops = set(gradient.results), []
-        for op in reversed(program.ops):
-            is_needed = op.has_effects or is_stack(op) or not needed.isdisjoint(op.outputs)
-            if is_needed and op not in self.backward:
-                needed.update(op.inputs)
-                if not (op.outputs and op.outputs[0] in self.views):
-                    ops.append(op)
+        always = [op for op in program.ops if op.has_effects or op.is_stack]
+        ops = program.live(
+            gradient.results, always, narrowed=lambda op, _: None if op in self.backward else op
+        )
+        ops = [op for op in ops if not (op.outputs and op.outputs[0] in self.views)]
         final = program.makers[gradient.results[0]]
-        self.ops = [*self._ordered([op for op in reversed(ops) if op is not final]), final]
+        self.ops = [*self._ordered([op for op in ops if op is not final]), final]
 
     def weights_in(self, op: Op) -> list[Var]:
         return list(dict.fromkeys(self.weight_of[x] for x in op.inputs if x in self.weight_of))

@@ -15,7 +15,7 @@ from optx_safe._engine.pieces import Stage
 from optx_safe._engine.update import Job
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.loops import Body, In, Out, body_of, carries, with_body
-from optx_safe._ir.program import Op, Program, Reduction, Rows, Var, closed
+from optx_safe._ir.program import Op, Program, Reduction, Rows, Task, Var, closed
 
 
 class LayerLoop:
@@ -51,7 +51,7 @@ class LayerLoop:
         carried = {out.inner: out.overwrites.inner for out in outs.values() if out.overwrites}
         layer = Stage(self._stack.bodies[0], reads, writes, terms, stage.piece)
         self._turn.run([layer], inside, carried)
-        self._turn.make_a_task(0)
+        self._turn.make_a_task(0, Task())
 
         for out in outs.values():
             self._hand_out(out._replace(overwrites=out.overwrites and ports[out.overwrites]))
@@ -92,7 +92,7 @@ class LayerLoop:
         start = len(self._turn.ops)
         names[own.gradient] = self._turn.cast(out.inner, own.gradient.dtype)
         results = call(self._turn, own.turn)
-        self._turn.make_a_task(start, is_update=True)
+        self._turn.make_a_task(start, Task(is_update=True))
         for old, result in zip(own.outs, results, strict=True):
             names[old.outer] = old.outer.fresh()
             self._outs.append(Out(names[old.outer], result, old.how, ports.get(old.overwrites)))
@@ -104,7 +104,7 @@ class LayerLoop:
         """`last_turn` is the same loop, written for the rows that are left."""
         ops = self._turn.ops
         if len(ops) == 1:  # A task alone needs no fence.
-            ops = [ops[0].replace(name="call")]
+            ops = [ops[0].replace(name="call", task=None)]
         body = Body(self._ins, ops, [*self._outs, *self._sums.values()])
         op = with_body(self._stack, body)
         if last_turn:

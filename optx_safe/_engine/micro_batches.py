@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.pieces import Stage
 from optx_safe._engine.sums import accumulation
-from optx_safe._ir.building import Builder
+from optx_safe._ir.building import Builder, task_op
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.loops import Body, In, Out, loop_op
-from optx_safe._ir.program import SCANNED, Op, Var, closed
+from optx_safe._ir.program import SCANNED, Op, Task, Var, closed
 from optx_safe._numerics import devices
 
 
@@ -57,7 +56,7 @@ class Scope(Builder):
         self.values[var] = value
         (self.batched.add if is_batched and self.batching.count > 1 else self.batched.discard)(var)
 
-    def make_a_task(self, start: int, **params: Any) -> None:
+    def make_a_task(self, start: int, task: Task) -> None:
         """Of the operations from position `start` on. What no one reads is pruned later."""
         ops, self.ops = self.ops[start:], self.ops[:start]
         if not ops:
@@ -70,8 +69,8 @@ class Scope(Builder):
                 if op.inputs[position] in buffers:
                     buffers[op.outputs[output]] = buffers[op.inputs[position]]
         overwrites = {i: buffers[var] for i, var in enumerate(program.outputs) if var in buffers}
-        bodies = [self.fingerprints.shared(program)]
-        self.add(Op("task", program.inputs, program.outputs, params, bodies, None, overwrites))
+        body = self.fingerprints.shared(program)
+        self.add(task_op(task, body, program.inputs, program.outputs, overwrites))
 
     def run(
         self,
@@ -124,7 +123,7 @@ class Scope(Builder):
                 if weight in summed:
                     self.add_term(weight, self.values[term], self.read(self.batching.weighing))
             if len(stages) > 1:
-                self.make_a_task(start)
+                self.make_a_task(start, Task())
 
     def add_term(self, weight: Var, term: Var, weighing: Sequence[Var]) -> None:
         total = self.sums.get(weight)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from optx_safe._engine.cutting import Cuts
 from optx_safe._engine.forward import Forward
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Op, Program, Var, closed, free_variables
 from optx_safe._ir.pruning import can_run_again, part
@@ -33,7 +32,7 @@ class Stage(NamedTuple):
     @property
     def stack(self) -> Op | None:
         ops = self.program.ops
-        return ops[0] if len(ops) == 1 and is_stack(ops[0]) else None
+        return ops[0] if len(ops) == 1 and ops[0].is_stack else None
 
 
 class Pieces:
@@ -64,7 +63,7 @@ class Pieces:
         for piece, ops in enumerate(self.ops):
             for op in ops:
                 for var in op.outputs:
-                    if self._used_in[var][-1] > piece or is_stack(op) or var in self._made_once:
+                    if self._used_in[var][-1] > piece or op.is_stack or var in self._made_once:
                         self.checkpoints[var] = piece
 
         self._places: dict[Var, int] = {}  # Of the cotangents that may be kept.
@@ -192,7 +191,7 @@ class Pieces:
         """A stack is a stage of its own."""
         stages, ops = [], list(program.ops)
         while ops:
-            stack = next(filter(is_stack, ops), None)
+            stack = next((op for op in ops if op.is_stack), None)
             groups = [(ops, False)] if stack is None else self._up_to(stack, ops)
             for group, is_constant in groups:
                 taken = set(group)

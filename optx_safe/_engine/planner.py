@@ -16,7 +16,6 @@ from optx_safe._engine.forward import Forward
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.pieces import Pieces
 from optx_safe._engine.schedule import Choice, Schedule, Step, held_weights, schedule_of
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._engine.stacks.rewriting import in_groups, with_stacks
 from optx_safe._ir import cost
 from optx_safe._ir.platforms import platform_of
@@ -182,7 +181,7 @@ class Planner:
         return self._count * sum(var.nbytes for var in checkpoints)
 
     def _in_groups(self, groups: int) -> Choice:
-        if groups == 1 or not any(map(is_stack, self._stacked.program.ops)):
+        if groups == 1 or not any(op.is_stack for op in self._stacked.program.ops):
             return self._grouped(self._pieces_of_one_micro_batch, groups)
         return self._piece_by_piece(in_groups(self._stacked, groups))
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from optx_safe._engine.update import Job
+from optx_safe._ir.building import task_op
 from optx_safe._ir.loops import Body, In, Out
 from optx_safe._ir.program import (
     SMALL,
-    Op,
     Program,
     Rows,
+    Task,
     Var,
     closed,
     free_variables,
@@ -115,5 +116,5 @@ def _as_one_task(body: Body) -> Body:
     """Otherwise XLA would read whole arrays while it writes their rows, and so copy them."""
     program = closed(body.ops, [out.inner for out in body.outs])
     outs = [out._replace(inner=out.inner.fresh()) for out in body.outs]
-    task = Op("task", program.inputs, [out.inner for out in outs], {"is_update": True}, [program])
+    task = task_op(Task(is_update=True), program, program.inputs, [out.inner for out in outs])
     return Body(body.ins, [task], outs)

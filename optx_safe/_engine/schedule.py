@@ -12,13 +12,12 @@ from optx_safe._engine import rows
 from optx_safe._engine.layers import LayerLoop
 from optx_safe._engine.micro_batches import Batching, Scope
 from optx_safe._engine.pieces import Pieces, Stage
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._engine.sums import with_terms_added_in_place
 from optx_safe._engine.update import Job, Update
 from optx_safe._ir import conditionals, tiling
-from optx_safe._ir.building import Builder
+from optx_safe._ir.building import Builder, task_op
 from optx_safe._ir.fingerprint import Fingerprints
-from optx_safe._ir.program import SMALL, Op, Program, Var, closed, once_for_each_program
+from optx_safe._ir.program import SMALL, Op, Program, Task, Var, closed, once_for_each_program
 from optx_safe._ir.pruning import without_dead_code
 from optx_safe._ir.rewriting import flattened, mapped_bodies
 from optx_safe._ir.rules import rule_of
@@ -182,7 +181,7 @@ class _Writer:
                 self.in_stacks[weight] = self.in_stacks.get(weight) or reason
         else:
             scope.run(unit, summed)
-        scope.make_a_task(start, piece=unit[-1].piece, is_group=len(unit) > 1)
+        scope.make_a_task(start, Task(unit[-1].piece, is_group=len(unit) > 1))
         return list(due)
 
     def _finish_by_layer(self, loop: LayerLoop, number: int, due: Sequence[Var]) -> list[Var]:
@@ -221,9 +220,7 @@ class _Writer:
 
     def _run_a_job(self, job: Job, program: Program, reads: Sequence[Var]) -> None:
         writes = [var.fresh() for var in job.writes]
-        self._scope.add(
-            Op("task", reads, writes, {"is_update": True}, [program], None, job.overwrites)
-        )
+        self._scope.add(task_op(Task(is_update=True), program, reads, writes, job.overwrites))
         self._scope.values.update(zip(job.writes, writes, strict=True))
 
 
@@ -247,8 +244,10 @@ def _taking(program: Program, position: int, aval: object) -> Program:
 
 
 def _finished_op(op: Op, tiles: tiling.Sizes | None) -> Op:
-    if rule_of(op).control not in ("task", "loop", "cond") or op.params.get("is_update"):
-        return mapped_bodies(op, flattened) if op.params.get("is_update") else op
+    if op.task and op.task.is_update:
+        return mapped_bodies(op, flattened)
+    if rule_of(op).control not in ("task", "loop", "cond"):
+        return op
     return mapped_bodies(op, lambda body: _finished(body, tiles))
 
 
@@ -262,7 +261,7 @@ def _finished(program: Program, tiles: tiling.Sizes | None) -> Program:
     program, whole = Program(program.inputs, ops, program.outputs), []
     if tiles:
         program, whole = tiling.tiled(program, tiles)
-    checkpoints = {var for op in ops if is_stack(op) for var in op.outputs}
+    checkpoints = {var for op in ops if op.is_stack for var in op.outputs}
     whole = [one for one in whole if one.var not in checkpoints]
     inside = [one for op in ops for body in op.bodies for one in _whole_in(body)]
     program.findings[tiling.Whole] = whole + inside

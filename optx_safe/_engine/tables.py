@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.gradient import Gradient, marker
-from optx_safe._engine.stacks.marks import as_a_stack
 from optx_safe._ir.building import addition, renamed
-from optx_safe._ir.loops import Body, Out, loop_op
+from optx_safe._ir.loops import Body, Out, as_a_stack, loop_op
 from optx_safe._ir.program import Op, Var
 from optx_safe._ir.rewriting import in_order
 from optx_safe._ir.slicing import Axis, Slicing, Tile, first_row, first_rows

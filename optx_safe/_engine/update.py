@@ -41,8 +41,9 @@ class Ownership:
     def owners_in(self, op: Op) -> set[Var]:
         return {self.owners[var] for var in op.inputs if var in self.owners}
 
-    def see(self, op: Op) -> None:
-        owner, number = self._owner(op), 0
+    def see(self, op: Op, is_shared: bool = False) -> None:
+        """With `is_shared`, its results are shared values even if they come from one leaf."""
+        owner, number = None if is_shared else self._owner(op), 0
         for var in op.inputs:
             is_statistic = var in self.owners and self.owners[var] is not owner
             if is_statistic:
@@ -57,8 +58,6 @@ class Ownership:
 
     def _owner(self, op: Op) -> Var | None:
         own = [var for var in op.inputs if var in self.owners]
-        if op.params.get("is_join"):
-            return None
         if large := {self.owners[var] for var in own if var.size > SMALL}:
             if len(large) > 1:
                 self.joined |= large
@@ -107,8 +106,7 @@ class Update:
         self.program, self.sums, self.overwrites = program, sums, overwrites
         self._ownership, self._fingerprints = ownership, fingerprints
         owners, needed = ownership.owners, program.sources(program.outputs)
-        effects = [op for op in program.ops if op.has_effects]
-        needed |= program.sources([op.inputs for op in effects])
+        needed |= program.sources([op.inputs for op in program.effects])
         statistics = sorted(ownership.statistics & needed)
         own_outputs = [var for var in program.outputs if var in owners and var in program.makers]
         self.passes = 1 + max(map(ownership.pass_of, statistics + own_outputs), default=0)
@@ -128,7 +126,7 @@ class Update:
                     self._shared.add(var)
                     self._wanted.setdefault((None, ownership.pass_of(var)), []).append(var)
         self._effects: dict[tuple[Var | None, int], list[Op]] = {}
-        for op in effects:
+        for op in program.effects:
             self._effects.setdefault(ownership.places[op], []).append(op)
         self.last_shared_pass = max(number for _, number in (*self._wanted, *self._effects))
         self.job = functools.cache(self._job)

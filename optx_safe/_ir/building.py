@@ -10,7 +10,7 @@ from jax import lax
 
 from optx_safe._base.dtypes import Dtype
 from optx_safe._base.trees import Tree
-from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.program import Op, Program, Task, Var
 from optx_safe._ir.tracing import trace
 from optx_safe._ir.zeros import zeros_of
 
@@ -49,6 +49,16 @@ class Builder:
 
     def cast(self, var: Var, dtype: Dtype) -> Var:
         return var if var.dtype == dtype else self.add(conversion(var, var.with_dtype(dtype)))[0]
+
+
+def task_op(
+    task: Task,
+    body: Program,
+    inputs: Sequence[Var],
+    outputs: Sequence[Var],
+    overwrites: Mapping[int, int] | None = None,
+) -> Op:
+    return Op("task", inputs, outputs, bodies=[body], task=task, overwrites=overwrites or {})
 
 
 def conversion(source: Var, result: Var) -> Op:

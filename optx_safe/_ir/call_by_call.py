@@ -16,7 +16,7 @@ import jax
 from optx_safe._base.dtypes import is_traced
 from optx_safe._ir.evaluation import one_by_one, read, run
 from optx_safe._ir.fingerprint import Fingerprints
-from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.program import Op, Program, Var, last_uses
 from optx_safe._ir.tracing import with_its_bodies
 
 
@@ -85,15 +85,13 @@ class CallByCall:
     def __init__(self, program: Program, kinds: Kinds) -> None:
         self.inputs, self.outputs = program.inputs, program.outputs
         self._computed = set(program.makers)
-        self.calls: list[Call] = []
-        used_later = set(program.outputs)
-        for op in reversed(program.ops):
-            if op.has_effects or not used_later.isdisjoint(op.outputs):
-                last_used = {*op.inputs, *op.outputs} - used_later
-                self.calls.append(Call(kinds.of(op), op.inputs, op.outputs, last_used))
-                used_later.update(op.inputs)
-        self.calls.reverse()
-        self._constants = [var for var in used_later if var.value is not None]
+        ops = program.live(program.outputs, program.effects)
+        self.calls = [Call(kinds.of(op), op.inputs, op.outputs, set()) for op in ops]
+        last = last_uses([*((*op.inputs, *op.outputs) for op in ops), program.outputs])
+        for var, position in last.items():
+            if position < len(ops):
+                self.calls[position].last_used.add(var)
+        self._constants = [var for var in last if var.value is not None]
 
     @functools.cached_property
     def constants(self) -> dict[Var, Any]:

@@ -8,7 +8,7 @@ import jax
 
 from optx_safe._base.dtypes import is_half, is_trainable
 from optx_safe._ir.platforms import branch_for, platform_of
-from optx_safe._ir.program import Loop, Op, Program, Var, once_for_each_program
+from optx_safe._ir.program import Loop, Op, Program, Var, last_uses, once_for_each_program
 from optx_safe._ir.rewriting import Inliner
 from optx_safe._ir.rules import rule_of
 from optx_safe._ir.turns import widens_to_slice
@@ -64,7 +64,7 @@ def timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, in
 
 def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, int, int]]:
     stored = _stored(program)
-    last_read = _last_reads(program, stored)
+    last_read = last_uses([*(_buffers_of(op, program) for op in program.ops), program.outputs])
     early = _filled_early(program)
     held: dict[Var, int] = dict.fromkeys(donated, 0) | early
     total = sum(early.values())
@@ -81,7 +81,7 @@ def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, i
         yield op, start, needs
         held |= new
         total += sum(new.values())
-        for var in [var for var in _buffers_of(op, program, stored) if var in held]:
+        for var in [var for var in _buffers_of(op, program) if var in held]:
             if last_read.get(var, position) <= position:
                 total -= held.pop(var, 0)
 
@@ -221,7 +221,7 @@ def _fuses(maker: Op, reader: Op) -> bool:
     return rule_of(reader).fuses or reader.name in ("reduce", "accumulate")
 
 
-def _buffers_of(op: Op, program: Program, stored: frozenset[Var]) -> set[Var]:
+def _buffers_of(op: Op, program: Program) -> set[Var]:
     behind = _behind(program)
     return set(op.outputs).union(*(behind.get(var, (var,)) for var in op.inputs))
 
@@ -235,10 +235,3 @@ def _behind(program: Program) -> dict[Var, frozenset[Var]]:
             if var not in stored:
                 found[var] = frozenset().union(*(found.get(x, (x,)) for x in op.inputs))
     return found
-
-
-def _last_reads(program: Program, stored: frozenset[Var]) -> dict[Var, float]:
-    last: dict[Var, float] = {}
-    for position, op in enumerate(program.ops):
-        last.update(dict.fromkeys(_buffers_of(op, program, stored), position))
-    return last | dict.fromkeys(program.outputs, math.inf)

@@ -22,7 +22,7 @@ def evaluate(program: Program, *arguments: Any) -> list[Any]:
     token = None
     for op in program.ops:
         inputs = read(op.inputs, values)
-        if rule_of(op).control == "task":
+        if op.task:
             token = fences.first_token() if token is None else token
             token, results = _fenced(op.bodies[0], tuple(op.overwrites.items()))(token, *inputs)
         else:
@@ -39,9 +39,9 @@ def evaluate_apart(program: Program, *arguments: Any) -> list[Any]:
     values = dict(zip(program.inputs, arguments, strict=True))
     for op in program.ops:
         inputs = read(op.inputs, values)
-        if op.params.get("is_group"):
+        if op.task and op.task.is_group:
             results = evaluate_apart(op.bodies[0], *inputs)
-        elif rule_of(op).control == "task":
+        elif op.task:
             results = jitted(op.bodies[0])(*inputs)
         elif op.loop:
             bodies = [functools.partial(evaluate_apart, body) for body in op.bodies]

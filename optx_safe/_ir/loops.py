@@ -77,9 +77,14 @@ def with_body(op: Op, body: Body) -> Op:
     assert op.loop is not None
     new = loop_op(op.loop.turns, body, op.loop.reverse)
     assert new.loop is not None
-    loop = new.loop._replace(unroll=op.loop.unroll)
-    params = {} if op.equation else op.params
-    return new.replace(loop=loop, params=params, scope=op.scope, is_replay=op.is_replay)
+    loop = op.loop._replace(reads=new.loop.reads, writes=new.loop.writes)
+    return new.replace(loop=loop, scope=op.scope, context=op.context, is_replay=op.is_replay)
+
+
+def as_a_stack(op: Op, is_stack: bool = True) -> Op:
+    """It is not unrolled, since XLA would then copy each stack that it steps."""
+    assert op.loop is not None and op.equation is None
+    return op.replace(loop=op.loop._replace(unroll=1, is_stack=is_stack))
 
 
 def carries(body: Body) -> Sequence[In]:
@@ -91,8 +96,8 @@ def in_chunks(op: Op, size: int) -> Op:
     assert op.loop is not None and op.loop.turns % size == 0
 
     def chunk(var: Var, how: Rows) -> tuple[Var, Rows]:
-        rows = Rows(how.axis, size * how.step)
-        return var.with_length(rows.axis, rows.step), rows
+        rows = how._replace(step=size * how.step, drops_axis=False)
+        return var.with_length(rows.axis, rows.outer * rows.step), rows
 
     ins, outs = [], []
     for var, rows in zip(op.inputs, op.loop.reads, strict=True):
@@ -104,9 +109,9 @@ def in_chunks(op: Op, size: int) -> Op:
     inner = op.replace(
         inputs=[port.inner for port in ins],
         outputs=[out.inner for out in outs],
-        loop=op.loop._replace(turns=size),
+        loop=op.loop._replace(turns=size, is_stack=False),
         equation=None,
         params={},
     )
     outer = loop_op(op.loop.turns // size, Body(ins, [inner], outs), op.loop.reverse)
-    return outer.replace(params={} if op.equation else op.params)
+    return as_a_stack(outer, op.is_stack)

@@ -30,4 +30,6 @@ def _lines(program: Program, names: dict[Var, str], depth: int) -> Iterator[str]
 def _title(op: Op) -> str:
     if op.loop:
         return f"{op.name}({op.loop.turns} turns)"
-    return f"{op.name}(piece {op.params['piece'] + 1})" if "piece" in op.params else op.name
+    if op.task and op.task.piece is not None:
+        return f"{op.name}(piece {op.task.piece + 1})"
+    return op.name

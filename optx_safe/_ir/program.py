@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import heapq
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -54,6 +55,10 @@ class Var:
     @property
     def is_ref(self) -> bool:
         return isinstance(self.aval, AbstractRef)
+
+    @property
+    def memory_space(self) -> jax.memory.Space:
+        return getattr(self.aval, "memory_space", jax.memory.Space.Device)
 
     def is_sharded(self, axis: int) -> bool:
         """On an explicit mesh. The types of an automatic mesh do not say."""
@@ -106,6 +111,15 @@ class Loop(NamedTuple):
     writes: tuple[Rows | Reduction | None, ...]  # For each output. `None` is a carry.
     reverse: bool = False
     unroll: int = 1  # The turns that are compiled as one. 0 stands for all.
+    is_stack: bool = False  # Whether each turn has its own rows of the weights, as a layer has.
+
+
+class Task(NamedTuple):
+    """What an operation of a schedule is for. It is compiled as a unit, and waits for its turn."""
+
+    piece: int | None = None  # Of the loss.
+    is_group: bool = False  # Whether it runs several pieces, each as a task of its own.
+    is_update: bool = False  # Whether it belongs to the optimizer.
 
 
 @dataclasses.dataclass(eq=False)
@@ -115,14 +129,16 @@ class Op:
     name: str
     inputs: Sequence[Var]
     outputs: Sequence[Var]
-    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Only JAX's own.
     bodies: Sequence["Program"] = ()  # Of a call, a loop or a conditional.
     loop: Loop | None = None
+    task: Task | None = None
     # From the position of an output to that of the input whose buffer it takes over.
     overwrites: Mapping[int, int] = dataclasses.field(default_factory=dict)
     equation: JaxprEqn | None = None
     function: Callable[..., Sequence[Any]] | None = None  # Of this operation and its inputs.
     scope: Any = None  # JAX's name stack, for profiles.
+    context: Any = None  # JAX's settings for an equation, such as its mesh and its compute type.
     is_replay: bool = False  # Whether it stood in the backward half of a `jax.checkpoint`.
 
     def replace(self, **changes: Any) -> "Op":
@@ -134,6 +150,10 @@ class Op:
     def new_buffers(self) -> list[Var]:
         """The outputs that overwrite no input."""
         return [var for i, var in enumerate(self.outputs) if i not in self.overwrites]
+
+    @property
+    def is_stack(self) -> bool:
+        return self.loop is not None and self.loop.is_stack
 
     @property
     def touches_a_ref(self) -> bool:
@@ -154,6 +174,10 @@ def _always(_: Op) -> bool:
     return True
 
 
+def _whole(op: Op, _: Collection[Var]) -> Op:
+    return op
+
+
 @dataclasses.dataclass(eq=False)
 class Program:
     """Its queries take each output of an operation to depend on every input."""
@@ -165,8 +189,12 @@ class Program:
     findings: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
+    def effects(self) -> list[Op]:
+        return [op for op in self.ops if op.has_effects]
+
+    @property
     def has_effects(self) -> bool:
-        return any(op.has_effects for op in self.ops)
+        return bool(self.effects)
 
     @functools.cached_property
     def makers(self) -> dict[Var, Op]:
@@ -190,6 +218,10 @@ class Program:
         inputs = set(self.inputs)
         return [var for var in free_variables(self.ops, self.outputs) if var not in inputs]
 
+    def maker_of_any(self, outputs: Sequence[Var]) -> Op:
+        """Finds an operation again after pruning, which may have dropped some of its `outputs`."""
+        return next(self.makers[var] for var in outputs if var in self.makers)
+
     def only_reader(self, var: Var) -> Op | None:
         readers = self.readers.get(var, ())
         return readers[0] if len(readers) == 1 and var not in self._results else None
@@ -206,13 +238,43 @@ class Program:
                 reached.update(op.outputs)
         return reached
 
+    def live(
+        self,
+        wanted: Iterable[Var],
+        effects: Iterable[Op] = (),
+        is_known: Callable[[Var], bool] = lambda _: False,
+        narrowed: Callable[[Op, Collection[Var]], Op | None] = _whole,
+    ) -> list[Op]:
+        """The operations that the `wanted` values and the `effects` need, in their order.
+
+        It works back as far as what `is_known`, and looks at no other operation.
+        `narrowed` is shown each one with all its outputs that are needed, the latest first.
+        It returns what is run in its place, or `None` to go no further.
+        """
+        needed: dict[Op, set[Var]] = {op: set() for op in effects}
+        waiting = sorted(-self.order[op] for op in needed)
+
+        def need(variables: Iterable[Var]) -> None:
+            for var in variables:
+                op = self.makers.get(var)
+                if op is not None and not is_known(var):
+                    if op not in needed:
+                        heapq.heappush(waiting, -self.order[op])
+                    needed.setdefault(op, set()).add(var)
+
+        need(wanted)
+        found = []
+        while waiting:
+            op = self.ops[-heapq.heappop(waiting)]
+            if own := narrowed(op, needed[op]):
+                found.append(own)
+                need(own.inputs)
+        return found[::-1]
+
     def sources(self, results: Tree) -> set[Var]:
         """The leaves of `results`, and all that they are computed from."""
-        needed = set(jax.tree.leaves(results))
-        for op in reversed(self.ops):
-            if not needed.isdisjoint(op.outputs):
-                needed.update(op.inputs)
-        return needed
+        wanted = jax.tree.leaves(results)
+        return set(wanted).union(*(op.inputs for op in self.live(wanted)))
 
     def labels(
         self, sources: Iterable[tuple[Var, Label]], through: Callable[[Op], bool] = _always
@@ -231,6 +293,11 @@ def free_variables(ops: Sequence[Op], outputs: Iterable[Var] = ()) -> list[Var]:
     made = {var for op in ops for var in op.outputs}
     read = dict.fromkeys(itertools.chain(*(op.inputs for op in ops), outputs))
     return [var for var in read if var not in made and not var.is_literal]
+
+
+def last_uses(uses: Iterable[Iterable[Var]]) -> dict[Var, int]:
+    """The position after which each variable is dead, given those that each position uses."""
+    return {var: position for position, own in enumerate(uses) for var in own}
 
 
 def closed(ops: Sequence[Op], outputs: Sequence[Var]) -> Program:

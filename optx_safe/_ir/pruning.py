@@ -1,6 +1,7 @@
 """The part of a program that some of its results need."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 
 from optx_safe._ir.program import Op, Program, Var, closed, once_for_each_program
 from optx_safe._ir.rewriting import has_shardings, with_bodies
@@ -20,50 +21,22 @@ def part(
     The inputs of the result are all that it needs. It keeps no other effect, unless a value comes
     from that effect.
     """
-    makers = program.makers
-    needed: dict[Op, set[Var]] = {op: set() for op in effects}
-    pruned: dict[Op, Op] = {}
-    waiting = list(needed)
+    kept = set(effects)
 
-    def need(variables: Iterable[Var]) -> None:
-        for var in variables:
-            op = makers.get(var)
-            if op is None or var in needed.get(op, ()) or is_known(var):
-                continue
-            if op.bodies or op not in needed:  # A body may need more inputs for one more output.
-                waiting.append(op)
-            needed.setdefault(op, set()).add(var)
-
-    need(wanted)
-    while waiting:
-        # The latest first, so that a body is pruned once, when all its readers are known.
-        op = waiting.pop() if not waiting[-1].bodies else _take_latest(waiting, program)
-        pruned[op] = pruned_op(op, needed[op], op in effects)
-        need(pruned[op].inputs)
-
-    ops = []
-    for op in sorted(pruned, key=program.order.__getitem__):
+    def narrowed(op: Op, needed: Collection[Var]) -> Op:
+        op = pruned_op(op, needed, with_effects=op in kept)
         # Another output of an operation that runs again may be known. Its readers keep to that.
-        if len(op.outputs) > 1 and any(map(is_known, pruned[op].outputs)):
-            outputs = [var.fresh() if is_known(var) else var for var in pruned[op].outputs]
-            pruned[op] = pruned[op].replace(outputs=outputs)
-        ops.append(pruned[op])
-    return closed(ops, wanted)
+        if len(op.outputs) > 1 and any(map(is_known, op.outputs)):
+            return op.replace(outputs=[var.fresh() if is_known(var) else var for var in op.outputs])
+        return op
 
-
-def _take_latest(waiting: list[Op], program: Program) -> Op:
-    latest = max(waiting, key=program.order.__getitem__)
-    waiting[:] = [op for op in waiting if op is not latest]
-    return latest
+    return closed(program.live(wanted, effects, is_known, narrowed), wanted)
 
 
 def without_dead_code(program: Program) -> Program:
-    needed, ops = set(program.outputs), []
-    for op in reversed(program.ops):
-        if op.has_effects or not needed.isdisjoint(op.outputs):
-            ops.append(pruned_op(op, needed, with_effects=True))
-            needed.update(ops[-1].inputs)
-    return Program(program.inputs, ops[::-1], program.outputs)
+    narrowed = functools.partial(pruned_op, with_effects=True)
+    ops = program.live(program.outputs, program.effects, narrowed=narrowed)
+    return Program(program.inputs, ops, program.outputs)
 
 
 def can_run_again(op: Op) -> bool:

@@ -126,25 +126,24 @@ class Slicing:
         A large value is handed out only if it is `wanted`. For any other reader after the loop,
         it is computed again.
         """
-        needed, results, after = set(wanted), [], []
-        for op in reversed(self.program.ops):
-            own = [var for var in op.outputs if var in needed]
-            if op in self.followed and all(self._is_handed_out(var, wanted) for var in own):
-                results += own
-            elif (op in self.followed or op in self._late) and (own or op.has_effects):
-                after.append(op)
-                needed.update(op.inputs)
-        return results[::-1], after[::-1]
+        results: list[Var] = []
+
+        def after_the_loop(op: Op, needed: Collection[Var]) -> Op | None:
+            if op in self.followed and all(self._is_handed_out(var, wanted) for var in needed):
+                results.extend(var for var in op.outputs if var in needed)
+                return None
+            return op if op in self.followed or op in self._late else None
+
+        after = self.program.live(wanted, self.program.effects, narrowed=after_the_loop)
+        return results[::-1], after
 
     def before(self, needed: Collection[Var]) -> list[Op]:
         """The operations outside the loop, and not after it, for `needed` and for the effects."""
-        needed, found = set(needed), []
-        for op in reversed(self.program.ops):
-            is_outside = op not in self.followed and op not in self._late
-            if is_outside and (op.has_effects or not needed.isdisjoint(op.outputs)):
-                found.append(op)
-                needed.update(op.inputs)
-        return found[::-1]
+
+        def outside(op: Op, _: Collection[Var]) -> Op | None:
+            return None if op in self.followed or op in self._late else op
+
+        return self.program.live(needed, self.program.effects, narrowed=outside)
 
     def _is_handed_out(self, var: Var, wanted: Collection[Var]) -> bool:
         if var in self.reductions:
@@ -294,8 +293,8 @@ class Tile(Builder):
         for var, tiles in self.reads.items():
             for axis, tile in tiles.items():
                 if axis is not None and var not in slicing.program.inputs:
-                    params = {"rows": axis.rows(1)}
-                    slices.append(Op("rows", [var, self._start], [tile], params, function=_rows))
+                    taking = _Taking(axis.rows(1))
+                    slices.append(Op("rows", [var, self._start], [tile], function=taking))
         for op in self.outside:
             for var in op.inputs:
                 self.reads.setdefault(var, {})[None] = var
@@ -356,5 +355,8 @@ class Tile(Builder):
         return Program([*own, start], tile.ops, outputs)
 
 
-def _rows(op: Op, array: jax.Array, start: jax.Array) -> list[jax.Array]:
-    return [rows_of(array, start, op.params["rows"], op.outputs[0])]
+class _Taking(NamedTuple):
+    rows: Rows
+
+    def __call__(self, op: Op, array: jax.Array, start: jax.Array) -> list[jax.Array]:
+        return [rows_of(array, start, self.rows, op.outputs[0])]

@@ -33,7 +33,9 @@ class LeafInliner(Inliner):
         """As `apply`, but the results are shared values, even if they come from one leaf."""
         program, result = trace(function, *arguments)
         outputs = [var.fresh() for var in program.outputs]
-        self.add(Op("call", jax.tree.leaves(arguments), outputs, {"is_join": True}, [program]))
+        call = Op("call", jax.tree.leaves(arguments), outputs, bodies=[program])
+        self.ownership.see(call, is_shared=True)
+        self.ops.append(call)
         return jax.tree.structure(result).unflatten(outputs)
 
     def opens(self, call: Op) -> bool:

@@ -69,8 +69,7 @@ class Optimizer:
             "Take the window out, and pass its micro-batches as one batch, with count=.",
         )
 
-        effects = [op for op in self.program.ops if op.has_effects]
-        read = set(part(self.program, self.program.outputs, effects=effects).inputs)
+        read = set(part(self.program, self.program.outputs, effects=self.program.effects).inputs)
         self.differentiated = [i for i in weights if self.ends.grads[i] in read]
         unread = weights.keys() - self.differentiated - set(self.leaves.owners)
         self.frozen = set(filter(self._has_no_update, unread))

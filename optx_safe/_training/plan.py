@@ -7,7 +7,6 @@ from optx_safe._base.by_value import public_path
 from optx_safe._engine.cutting import gradient_bytes
 from optx_safe._engine.planner import Costed
 from optx_safe._engine.schedule import Schedule, Step
-from optx_safe._engine.stacks.marks import is_stack
 from optx_safe._ir import cost
 from optx_safe._ir.loops import body_of
 from optx_safe._ir.program import Var
@@ -70,9 +69,9 @@ def _summaries(
     # A leaf's job counts towards the piece before it. The pieces of a group share one peak.
     peaks = [(0, 0)] * len(pieces.ops)
     group = schedule.choice.groups[-1]
-    for task, held, needs in cost.timeline(schedule.program, step.donated):
-        if "piece" in task.params:
-            group = next(own for own in schedule.choice.groups if task.params["piece"] in own)
+    for op, held, needs in cost.timeline(schedule.program, step.donated):
+        if op.task and op.task.piece is not None:
+            group = next(own for own in schedule.choice.groups if op.task.piece in own)
         for piece in group:
             peaks[piece] = max(peaks[piece], (held, needs), key=sum)
 
@@ -81,7 +80,7 @@ def _summaries(
         used = {weight for op in ops for weight in pieces.forward.weights_in(op)}
         weights = sorted(used.intersection(pieces.gradient.terms))
         layers = None
-        if is_stack(ops[0]) and ops[0].loop:
+        if ops[0].is_stack and ops[0].loop:
             layers = max(
                 port.outer.shape[port.rows.axis] for port in body_of(ops[0]).ins if port.rows
             )
@@ -114,7 +113,7 @@ def _reason_to_wait(weight: Var, schedule: Schedule) -> str | None:
             continue
         if op.loop and (len(schedule.choice.groups) == 1 or schedule.choice.tiles is None):
             continue  # This schedule has not tried to take it apart.
-        if is_stack(op) and weight in schedule.in_stacks:
+        if op.is_stack and weight in schedule.in_stacks:
             return schedule.in_stacks[weight]
         if op.bodies:
             return f"it is stepped whole, since the {op.name} that reads it cannot be cut"

@@ -11,7 +11,6 @@ from jax.experimental import io_callback
 
 import optx_safe as ox
 from optx_safe._engine import cutting, planner
-from optx_safe._engine.stacks.marks import is_stack
 from tests.helpers import assert_close, quick
 from tests.training.steps import (
     LIST,
@@ -87,7 +86,7 @@ def choose_at_random(rng, monkeypatch):
     def anywhere(forward, *_):
         ops = forward.ops
         places = {i for i in range(len(ops)) if rng.random() < 0.2}
-        places |= {i + side for i, op in enumerate(ops) if is_stack(op) for side in (0, 1)}
+        places |= {i + side for i, op in enumerate(ops) if op.is_stack for side in (0, 1)}
         return tuple(sorted({0, len(ops), *places}))
 
     def any_choice(self):

@@ -1,9 +1,8 @@
 """Having a forward loop keep only its carries, from which the backward one computes the rest."""
 
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.marks import as_a_stack, is_stack
 from optx_safe._ir.building import Builder
-from optx_safe._ir.loops import Body, In, Out, body_of, carries, with_body
+from optx_safe._ir.loops import Body, In, Out, as_a_stack, body_of, carries, with_body
 from optx_safe._ir.program import SCANNED, Op, Rows, Var, closed
 from optx_safe._ir.pruning import can_run_again, part
 from optx_safe._ir.rewriting import without_replays
@@ -19,7 +18,7 @@ def with_carries_only(gradient: Gradient) -> Gradient:
             continue
         for i in loops:
             is_forward = gradient.cotangents.isdisjoint(ops[i].inputs)
-            if is_forward and (is_stack(ops[i]) or is_checkpointed) and _are_a_pair(ops[i], ops[j]):
+            if is_forward and (ops[i].is_stack or is_checkpointed) and _are_a_pair(ops[i], ops[j]):
                 ops[i], ops[j] = _recomputing(ops[i], ops[j])
     return gradient.with_terms(ops, gradient.terms)
 
@@ -68,6 +67,6 @@ def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
     outs = [out._replace(inner=var) for out, var in zip(second.outs, body.outputs, strict=True)]
     ops = [op.replace(is_replay=False) for op in body.ops]
     backward = with_body(backward, Body(ins, ops, outs))
-    if is_stack(forward) and can_run_again(backward):  # It now reads the weights too.
+    if forward.is_stack and can_run_again(backward):  # It now reads the weights too.
         backward = as_a_stack(backward)
     return with_body(forward, first), backward

@@ -6,7 +6,6 @@ import numpy as np
 
 from optx_safe._base.dtypes import is_half
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.marks import is_stack, maker_of_any
 from optx_safe._ir.building import Builder, reshaping
 from optx_safe._ir.loops import Body, In, Out, body_of, carries, with_body
 from optx_safe._ir.program import SMALL, Program, Var
@@ -26,7 +25,7 @@ def with_views_inside(gradient: Gradient) -> Gradient:
 
     ops = []
     for op in program.ops:
-        if is_stack(op) and op.loop:
+        if op.is_stack and op.loop:
             body = body_of(op)
             starts = first_rows(first_row(), 1, op.loop.turns)
             tile = Tile(Slicing(program, op.loop.turns, is_view), 1, starts.inner)
@@ -66,7 +65,7 @@ def _compute(port: In, program: Program, builder: Builder, large: int) -> bool:
 def with_totals_inside(gradient: Gradient, outputs: Sequence[Var]) -> Gradient:
     """Has a forward stack add up an L2 term of its weights. A CPU would square them whole."""
     program = gradient.program
-    op = maker_of_any(outputs, program)
+    op = program.maker_of_any(outputs)
     assert op.loop
     body, sooner = body_of(op), program.sources(op.inputs)
     layered = {(port.outer, port.rows) for port in body.ins if port.outer in gradient.weights}

@@ -9,9 +9,8 @@ axis holds the layers, and the backward one hands out its gradients in the same 
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.stacks.carries import with_carries_only
 from optx_safe._engine.stacks.inputs import with_totals_inside, with_views_inside
-from optx_safe._engine.stacks.marks import as_a_stack, is_stack
 from optx_safe._engine.stacks.terms import with_terms_by_rows
-from optx_safe._ir.loops import body_of, in_chunks, with_body
+from optx_safe._ir.loops import as_a_stack, body_of, in_chunks, with_body
 from optx_safe._ir.program import Program
 from optx_safe._ir.pruning import can_run_again
 
@@ -29,7 +28,7 @@ def with_stacks(gradient: Gradient) -> Gradient:
         ops.append(op)
     gradient = with_carries_only(gradient.with_terms(ops, gradient.terms))
     gradient = with_views_inside(gradient)
-    for op in filter(is_stack, gradient.program.ops):
+    for op in [op for op in gradient.program.ops if op.is_stack]:
         is_forward = gradient.cotangents.isdisjoint(op.inputs)
         gradient = (with_totals_inside if is_forward else with_terms_by_rows)(gradient, op.outputs)
     return gradient
@@ -39,7 +38,7 @@ def in_groups(gradient: Gradient, groups: int) -> Gradient:
     """Each turn of a stack takes several layers, and only the carries between turns are kept."""
     program, ops = gradient.program, []
     for op in program.ops:
-        if is_stack(op) and op.loop:
+        if op.is_stack and op.loop:
             layers = op.loop.turns
             size = min(_divisors(layers), key=lambda size: abs(layers / size - groups))
             op = in_chunks(op, size) if size > 1 else op

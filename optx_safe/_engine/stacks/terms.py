@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.marks import maker_of_any
 from optx_safe._ir.building import Builder, addition, reshaping
-from optx_safe._ir.loops import Body, Out, body_of, with_body
+from optx_safe._ir.loops import Body, Out, as_a_stack, body_of, with_body
 from optx_safe._ir.program import SCANNED, Program, Rows, Var
 from optx_safe._ir.pruning import part
 from optx_safe._ir.rewriting import in_order
@@ -17,7 +16,7 @@ from optx_safe._ir.slicing import Axis, Slicing, Tile, first_row, first_rows
 def with_terms_by_rows(gradient: Gradient, outputs: Sequence[Var]) -> Gradient:
     """Moves what lies between a backward stack and its weights' terms into the stack."""
     program = gradient.program
-    op = maker_of_any(outputs, program)
+    op = program.maker_of_any(outputs)
     assert op.loop
     body, terms = body_of(op), dict(gradient.terms)
     stacked = {out.outer: out.inner for out in body.outs if out.how == SCANNED}
@@ -101,10 +100,10 @@ class _TermsByRows:
 def _unless_it_stacks_more(gradient: Gradient, outputs: Sequence[Var]) -> Gradient:
     """It is no stack if most of what it hands out would have to be kept for each micro-batch."""
     program = gradient.program
-    op = maker_of_any(outputs, program)
+    op = program.maker_of_any(outputs)
     by_rows = [out.outer for out in body_of(op).outs if isinstance(out.how, Rows)]
     terms = sum(var.size for var in by_rows if var in program.outputs)
     if 2 * terms >= sum(var.size for var in by_rows):
         return gradient
-    ops = [own.replace(params={}) if own is op else own for own in program.ops]
+    ops = [as_a_stack(own, False) if own is op else own for own in program.ops]
     return gradient.with_program(Program(program.inputs, ops, program.outputs))
