@@ -7,6 +7,8 @@ A label that no output has is reduced over.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from optx_safe._ir.program import Op, Var
 
 Labels = list[Hashable | None]
@@ -26,6 +28,11 @@ def unknown(op: Op) -> Signature:
 
 def elementwise(op: Op) -> Signature:
     return _apart_from(op, ())
+
+
+def pairwise(op: Op) -> Signature:
+    """Its arrays may differ in shape. If they do, a tile of one says nothing of the others."""
+    return elementwise(op) if len({var.shape for var in op.inputs}) == 1 else unknown(op)
 
 
 def along(param: str) -> Axes:
@@ -57,6 +64,13 @@ def window(op: Op) -> Signature:
 def pad(op: Op) -> Signature:
     padding = enumerate(op.params["padding_config"])
     return _apart_from(op, [axis for axis, amounts in padding if any(amounts)])
+
+
+def reduce_window(op: Op) -> Signature:
+    """The axes along which each window has one element."""
+    names = "window_dimensions", "window_strides", "base_dilation", "padding"
+    settings = enumerate(zip(*(op.params[name] for name in names), strict=True))
+    return _apart_from(op, [axis for axis, own in settings if own != (1, 1, 1, (0, 0))])
 
 
 def dropping(param: str) -> Axes:
@@ -171,4 +185,4 @@ def _whole(var: Var) -> Labels:
 
 
 def _as_axes(param: int | Sequence[int]) -> Sequence[int]:
-    return [param] if isinstance(param, int) else param
+    return np.ravel(param).tolist()

@@ -1,6 +1,7 @@
 """Writing new programs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 
 from optx_safe._base.dtypes import Dtype
 from optx_safe._base.trees import Tree
+from optx_safe._ir import contexts
 from optx_safe._ir.program import Op, Program, Task, Var
 from optx_safe._ir.tracing import trace
 from optx_safe._ir.zeros import zeros_of
@@ -20,14 +22,27 @@ class Builder:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self._context: Any = None
 
     def add(self, op: Op) -> Sequence[Var]:
+        if op.context is None and self._context is not None:
+            op = op.replace(context=self._context)
         self.ops.append(op)
         return op.outputs
 
+    @contextlib.contextmanager
+    def in_place_of(self, op: Op) -> Iterator[None]:
+        """What is added meanwhile gets the context of `op`."""
+        before, self._context = self._context, op.context
+        try:
+            yield
+        finally:
+            self._context = before
+
     def apply(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
         """Adds the operations of a JAX function, for trees of variables."""
-        program, result = trace(function, *arguments)
+        with contexts.entered(self._context, jax.tree.leaves(arguments)):
+            program, result = trace(function, *arguments)
         outputs = self.inline(program, jax.tree.leaves(arguments))
         return jax.tree.structure(result).unflatten(outputs)
 

@@ -76,9 +76,7 @@ class Kinds:
         return self._fingerprints.arrays
 
     def of(self, op: Op) -> _Kind:
-        assert op.equation is not None
-        fingerprint = self._fingerprints.of_call(op.equation)
-        return self._known.setdefault(fingerprint, _Kind(op))
+        return self._known.setdefault(self._fingerprints.of_op(op), _Kind(op))
 
 
 class CallByCall:

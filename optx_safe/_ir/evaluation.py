@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from optx_safe._ir import fences, turns
+from optx_safe._ir import contexts, fences, turns
 from optx_safe._ir.program import SMALL, Op, Program, Var, all_ops, once_for_each_program
 from optx_safe._ir.rules import rule_of
 
@@ -74,7 +75,7 @@ def read(variables: Iterable[Var], values: Mapping[Var, Any]) -> list[Any]:
 
 
 def run(op: Op, *inputs: Any) -> Arrays:
-    with _named(op):
+    with _named(op), contexts.entered(op.context, op.outputs):
         if op.equation is not None:
             return _bind(op, *inputs)
         if op.function is not None:
@@ -116,8 +117,7 @@ def _bind(op: Op, *inputs: Any) -> Arrays:
     primitive = op.equation.primitive
     params: Any = primitive.get_bind_params(op.params)
     bodies, params = params if isinstance(params, tuple) else ((), params)  # A pair in JAX 0.7.
-    with op.equation.ctx.manager:
-        result = primitive.bind(*bodies, *inputs, **params)
+    result = primitive.bind(*bodies, *inputs, **params)
     return result if primitive.multiple_results else [result]
 
 
@@ -144,6 +144,21 @@ def _cond(op: Op, index: Any, *inputs: Any) -> Arrays:
     return lax.platform_dependent(*inputs, **by_platform)
 
 
+def _while(op: Op, *inputs: Any) -> Arrays:
+    constants = len(inputs) - len(op.outputs)
+    goes_on, body = (functools.partial(own, *inputs[:constants]) for own in _functions(op))
+
+    def turn(old: Arrays) -> Arrays:
+        if not op.bodies[0].outputs[0].shape:
+            return body(*old)
+        # Under `vmap` each example has its own test, along the leading axes.
+        (flags,) = goes_on(*old)
+        masks = [lax.broadcast_in_dim(flags, x.shape, range(flags.ndim)) for x in old]
+        return [*map(lax.select, masks, body(*old), old)]
+
+    return lax.while_loop(lambda old: jnp.any(goes_on(*old)[0]), turn, list(inputs[constants:]))
+
+
 def _shard_map(op: Op, *inputs: Any) -> Arrays:
     params = op.params
     return jax.shard_map(
@@ -167,4 +182,5 @@ _WITH_OWN_BODIES: dict[str | None, Callable[..., Arrays]] = {
     "loop": _loop,
     "sealed": _call,
     "shard_map": _shard_map,
+    "while": _while,
 }

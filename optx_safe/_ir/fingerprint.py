@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from optx_safe._base.dtypes import is_traced
 from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.rules import body_params, rule_of
+from optx_safe._ir.tracing import shallow_program
 
 
 class Fingerprints:
@@ -37,24 +39,17 @@ class Fingerprints:
         return self._programs.setdefault(self._of_program(program), program)
 
     def of_op(self, op: Op) -> Hashable:
-        """Of what it does to its inputs, whichever they are."""
-        if op.params and id(op.params) not in self._params:
-            self._params[id(op.params)] = op.params, self._number(self._of_params(op.params))
-        params = self._params[id(op.params)][1] if op.params else None
-        types = tuple(var.aval for var in op.outputs)
+        """Of what it does to inputs of its types, whichever they are."""
+        types = tuple(var.aval for var in (*op.inputs, *op.outputs))
         scope = op.scope if self._tells_scopes_apart else None
-        if op.equation is not None:
-            return op.equation.primitive, params, types, scope, op.equation.ctx
+        common = op.name, self._of_params(op), types, scope, op.context
+        if op.equation is not None:  # Its parameters have its bodies.
+            return op.equation.primitive, *common
         bodies = tuple(map(self._of_program, op.bodies))
-        return op.name, params, types, scope, op.function, bodies, op.loop, *op.overwrites.items()
+        return op.function, *common, bodies, op.loop, op.task, *op.overwrites.items()
 
     def of_operand(self, var: Var) -> Hashable:
         return var if var.value is None else (var.aval, self._of_constant(var.value))
-
-    def of_call(self, equation: JaxprEqn) -> Hashable:
-        """Of an equation, for which even a literal is an argument."""
-        types = tuple(atom.aval for atom in equation.invars)
-        return equation.primitive, self._of_params(equation.params), types, equation.ctx
 
     def _of_program(self, program: Program) -> int:
         if program not in self._seen:
@@ -72,38 +67,26 @@ class Fingerprints:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _of_params(self, params: Mapping[str, Any]) -> Hashable:
-        if "call_jaxpr" in params:  # The other parameters of a custom rule are for its derivative.
-            return self._of_param(params["call_jaxpr"])
-        return tuple((name, self._of_param(value)) for name, value in sorted(params.items()))
+    def _of_params(self, op: Op) -> int | None:
+        if not op.params:
+            return None
+        if id(op.params) not in self._params:
+            # The other parameters of a custom rule are for its derivative.
+            names = body_params(op) if rule_of(op).control == "custom" else sorted(op.params)
+            found = tuple((name, self._of_param(op.params[name])) for name in names)
+            self._params[id(op.params)] = op.params, self._number(found)
+        return self._params[id(op.params)][1]
 
     def _of_param(self, value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             if value not in self._seen:
-                self._seen[value] = self._number(self._of_jaxpr(value))
+                self._seen[value] = self._of_program(shallow_program(value))
             return Jaxpr, self._seen[value]
         if isinstance(value, tuple | list):
             return tuple(map(self._of_param, value))
-        is_nan = isinstance(value, float) and np.isnan(value)  # As a `gather` fills with.
-        return type(value), "nan" if is_nan else value
-
-    def _of_jaxpr(self, closed: Any) -> Hashable:
-        jaxpr, names = getattr(closed, "jaxpr", closed), {}
-
-        def atoms(*atoms: Any) -> Hashable:
-            return tuple(self._of_atom(atom, names) for atom in atoms)
-
-        parts = [*map(self._of_constant, getattr(closed, "consts", ()))]
-        parts.append(atoms(*jaxpr.constvars, *jaxpr.invars))
-        for equation in jaxpr.eqns:
-            parts.append((equation.primitive, self._of_params(equation.params), equation.ctx))
-            parts.append(atoms(*equation.invars, *equation.outvars))
-        return *parts, atoms(*jaxpr.outvars)
-
-    def _of_atom(self, atom: Any, names: dict[Any, int]) -> Hashable:
-        if isinstance(atom, Literal):
-            return atom.aval, self._of_constant(atom.val)
-        return atom.aval, names.setdefault(atom, len(names))
+        if isinstance(value, float | np.floating):  # NaN differs from itself, and -0 equals 0.
+            return type(value), repr(value)
+        return type(value), value
 
     def _of_constant(self, value: Any) -> Hashable:
         if isinstance(value, jax.Array | jax.Ref) or is_traced(value):

@@ -9,6 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optx_safe._base.dtypes import is_trainable
@@ -54,15 +55,28 @@ def _numbers(op: Op) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 def _shifted(
     column: int, size: int, shape: tuple[int, int, int], indices: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    indices = indices.astype(jnp.int32)
-    own = lax.index_in_dim(indices, column, indices.ndim - 1, keepdims=False)
+    indices, last = _in_int32(indices), indices.ndim - 1
+    columns = [lax.index_in_dim(indices, i, last, False) for i in range(indices.shape[last])]
+    own = columns[column]
     nearest = jnp.clip(own, 0, math.prod(shape) - 1)
-    outer, row, inner = jnp.unravel_index(nearest, shape)
-    is_here = (start <= row) & (row < start + size)
-    shifted = (outer * size + row - start) * shape[2] + inner + (own - nearest)
-    is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
-    return jnp.where(is_column, jnp.where(is_here, shifted, 0)[..., None], indices), is_here
+    outer, row, inner = nearest // (shape[1] * shape[2]), nearest // shape[2], nearest % shape[2]
+    row = row % shape[1] - start
+    is_here = (row >= 0) & (row < size)
+    shifted = (outer * size + row) * shape[2] + inner + (own - nearest)
+    columns[column] = lax.select(is_here, shifted, jnp.zeros_like(shifted))
+    return jnp.stack(columns, last), is_here
+
+
+def _in_int32(indices: jax.Array) -> jax.Array:
+    """One that does not fit stays out of range, on the same side."""
+    own, int32 = np.iinfo(indices.dtype), np.iinfo(np.int32)
+    low, high = np.array([max(own.min, int32.min), min(own.max, int32.max)], indices.dtype)
+    return jnp.clip(indices, low, high).astype(jnp.int32)
 
 
 def _masked(window_axes: tuple[int, ...], slices: jax.Array, is_here: jax.Array) -> jax.Array:
-    return jnp.where(jnp.expand_dims(is_here, window_axes), slices, 0)
+    sharding = jax.typeof(slices).sharding
+    sharding = sharding if sharding.mesh.explicit_axes else None
+    axes = [axis for axis in range(slices.ndim) if axis not in window_axes]
+    mask = lax.broadcast_in_dim(is_here, slices.shape, axes, out_sharding=sharding)
+    return lax.select(mask, slices, jnp.zeros_like(slices))

@@ -13,6 +13,8 @@ R = TypeVar("R")
 # How far calls and conditionals are opened. A loop always stays one operation.
 Depth = Literal["closed", "down to kernels", "open"]
 LOOPS = ("scan", "while")
+# What an outline shows decides which state is narrowed, so this list is part of the saved format.
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
 _UNSEEN, _KERNEL = "optx_safe_unseen", "optx_safe_kernel_"
 _LAYOUT = "sharded_like"  # It takes only a layout from its second argument.
 
@@ -50,7 +52,7 @@ class _Outliner(Inliner):
             return inputs
         is_closed = label in (_UNSEEN, _LAYOUT)
         is_closed |= label.startswith(_KERNEL) and not self._opens_kernels
-        if op.bodies and op.name not in (*LOOPS, "cond") and not is_closed:
+        if op.name in _CALLS and not is_closed:
             return self.inline(op.bodies[0], inputs)
 
         outputs = [var.fresh() for var in op.outputs]

@@ -1,28 +1,41 @@
 """Changes to a program that keep its results."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
+from optx_safe._ir import contexts
 from optx_safe._ir.building import Builder, renamed
+from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import Op, Program, Var, closed, once_for_each_program
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.rules import body_params, rule_of
 
 _CALLS = ("call", "custom", "checkpoint")
+_FLATTENED_INSIDE = ("cond", "loop")
 
 
 def with_bodies(op: Op, bodies: Sequence[Program]) -> Op:
-    """`op`, to be run by `evaluation` and no longer by JAX's primitive."""
+    """`op`, to be run by `evaluation` unless JAX's primitive does more than run the bodies."""
     if op.equation is None:
         return op.replace(bodies=bodies)
-    params = dict(op.params)
-    params.pop(rule_of(op).bodies or "", None)
-    if rule_of(op).control in ("call", "custom"):
+    names, control = body_params(op), rule_of(op).control
+    if control in ("custom", "annotated") or has_shardings(op):
+        (name,), (body,) = names, bodies
+        with contexts.entered(op.context, ()):
+            jaxpr = jax.make_jaxpr(functools.partial(evaluate, body))(
+                *(x.aval for x in body.inputs)
+            )
+        return op.replace(params={**op.params, name: jaxpr}, bodies=bodies)
+    if control == "call":
         return op.replace(name="call", params={}, bodies=bodies, equation=None)
-    return op.replace(params={} if op.loop else params, bodies=bodies, equation=None)
+    params = {name: value for name, value in op.params.items() if name not in names}
+    return op.replace(
+        params={} if op.overwrites or op.loop else params, bodies=bodies, equation=None
+    )
 
 
 def has_shardings(call: Op) -> bool:
@@ -56,12 +69,20 @@ class Inliner(Builder):
     def expand(self, op: Op) -> Sequence[Var]:
         """The results of `op`, whose inputs are already variables of the new program."""
         if is_call(op) and self.opens(op):
-            arguments = self._constrained(op.inputs, _shardings(op, "in"))
-            return self._constrained(
-                self.inline(op.bodies[0], arguments, op), _shardings(op, "out")
-            )
+            with self.in_place_of(op):
+                arguments = self._constrained(op.inputs, _shardings(op, "in"))
+                results = self.inline(op.bodies[0], arguments, op)
+                return self._constrained(results, _shardings(op, "out"))
         # One body may be called many times, so each call gets variables of its own.
         return self.add(op.replace(outputs=[var.fresh() for var in op.outputs]))
+
+    def pair_by_pair(self, op: Op) -> list[Var]:
+        """Expands a pairwise operation. Each of its parameters has one entry for each operand."""
+        results = []
+        for i, (source, result) in enumerate(zip(op.inputs, op.outputs, strict=True)):
+            params = {name: value[i : i + 1] for name, value in op.params.items()}
+            results += self.expand(op.replace(inputs=[source], outputs=[result], params=params))
+        return results
 
     def _constrained(self, variables: Sequence[Var], shardings: Sequence[Any]) -> Sequence[Var]:
         found = list(variables)
@@ -86,8 +107,10 @@ def _is_sharding(param: Any) -> bool:
 
 class _Flattener(Inliner):
     def expand(self, op: Op) -> Sequence[Var]:
-        if rule_of(op).control in ("cond", "loop"):
+        if rule_of(op).control in _FLATTENED_INSIDE:
             op = mapped_bodies(op, flattened)
+        elif rule_of(op).is_pairwise and len({var.shape for var in op.inputs}) > 1:
+            return self.pair_by_pair(op)
         return super().expand(op)
 
 
@@ -102,9 +125,9 @@ def flattened(program: Program) -> Program:
 
 
 def _can_flatten(op: Op) -> bool:
-    if rule_of(op).control in ("cond", "loop"):
+    if rule_of(op).control in _FLATTENED_INSIDE:
         return any(flattened(body) is not body for body in op.bodies)
-    return is_call(op)
+    return is_call(op) or (rule_of(op).is_pairwise and len({var.shape for var in op.inputs}) > 1)
 
 
 def without_replays(program: Program) -> Program:

@@ -1,4 +1,7 @@
-"""What each primitive does. One that is not in the table is still run correctly, but only whole."""
+"""What each primitive does. One that is not in the table is still run correctly, but only whole.
+
+`tests/ir/test_rules.py` has the reason for each primitive of `jax.lax` that is left out.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,10 +13,18 @@ from optx_safe._ir.program import Op, Reduction
 
 Params = Mapping[str, Any]
 _RAGGED_COPIES = 3  # As many as the compilers were seen to hold at once.
-# What an operation does with its bodies. A "custom" one is a call with a rule for its derivative.
-# A "sealed" one is a call that is never opened.
+# What an operation does with its bodies.
 Control = Literal[
-    "call", "custom", "checkpoint", "cond", "loop", "while", "shard_map", "sealed", "task"
+    "call",
+    "custom",  # A call with its own rule for a derivative, or for another transformation.
+    "checkpoint",
+    "annotated",  # A call that tells the compiler something, and so is never opened.
+    "sealed",  # A call of ours that is never opened.
+    "task",
+    "shard_map",
+    "cond",
+    "loop",
+    "while",
 ]
 
 
@@ -26,10 +37,16 @@ class Rule(NamedTuple):
     scratch: Callable[[Op], int] = lambda _: 0  # The bytes that it may need while it runs.
     fuses: bool = False  # Whether XLA can compute it inside the operation that reads it.
     is_sum: bool = False  # Whether it adds up terms in the dtype of its result.
+    reduces: bool = False  # Whether it joins many elements into each one of its result.
+    passes_sums_on: bool = False  # Whether a running sum goes through it, and is only added to.
     is_layout: bool = False  # Whether it only moves or casts the elements of one array.
     is_pairwise: bool = False  # Whether each output comes from the input in its place alone.
     control: Control | None = None
-    bodies: str | None = None  # The parameter that holds them.
+    bodies: str = ""  # The parameters that may hold them. Releases differ in the name.
+
+
+def has_a_rule(primitive: str) -> bool:
+    return primitive in _RULES
 
 
 def rule_of(op: Op) -> Rule:
@@ -41,6 +58,10 @@ def reduction_of(op: Op) -> Reduction | None:
         return rule_of(op).reduction
     reducer = op.params["jaxpr"]
     return "sum" if all(own.primitive.name == "add" for own in reducer.eqns) else None
+
+
+def body_params(op: Op) -> list[str]:
+    return [name for name in rule_of(op).bodies.split() if name in op.params]
 
 
 def first_operand(op: Op) -> int:
@@ -103,33 +124,43 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 def _reducing(reduction: Reduction | None) -> Rule:
-    return Rule(axes.dropping("axes"), reduction, is_sum=reduction == "sum")
+    return Rule(axes.dropping("axes"), reduction, is_sum=reduction == "sum", reduces=True)
 
 
 _UNKNOWN = Rule(scratch=_a_copy_of_each)
 _ELEMENTWISE = Rule(axes.elementwise, fuses=True)
+_LAYOUT = Rule(fuses=True, is_layout=True, passes_sums_on=True)
+_CUMULATIVE = Rule(axes.along("axis"), scratch=_a_copy_of_each)
+_WINDOWS = Rule(axes.reduce_window, scratch=_a_copy_of_each, reduces=True)
 _RULES: dict[str, Rule] = {
     **_each(
         """
-        abs acos acosh add and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj copy
-        copy_p cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-        is_finite le lgamma log log1p logistic lt max mesh_cast min mul name ne neg nextafter not
-        one_minus_square or pow pvary real reduce_precision rem reshard round rsqrt select_n
-        sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh
-        sqrt square stop_gradient sub tan tanh xor
+        abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+        bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv
+        erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
+        integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul
+        mulhi ne nextafter not one_minus_square or polygamma polynomial population_count pow real
+        reduce_precision regularized_incomplete_beta rem round rsqrt shift_left
+        shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stage
+        stop_gradient tan tanh tanpi xor zeta
         """,
         _ELEMENTWISE,
     ),
-    "add_any": _ELEMENTWISE._replace(is_sum=True),
+    **_each(
+        "copy copy_p mesh_cast name neg pvary reshard select_n sharding_constraint",
+        _ELEMENTWISE._replace(passes_sums_on=True),
+    ),
+    **_each("add add_any sub", _ELEMENTWISE._replace(is_sum=True, passes_sums_on=True)),
     "convert_element_type": _ELEMENTWISE._replace(is_layout=True),
     "bitcast_convert_type": Rule(axes.bitcast, fuses=True),
-    "optimization_barrier": Rule(axes.elementwise, is_pairwise=True),
+    "optimization_barrier": Rule(axes.pairwise, is_pairwise=True, passes_sums_on=True),
     "device_put": Rule(is_pairwise=True),
     # Shapes. `slicing` follows an axis through a reshape itself, since axes may merge there.
-    "reshape": Rule(resized=_shape_in("new_sizes"), fuses=True, is_layout=True),
-    "transpose": Rule(axes.transpose, fuses=True, is_layout=True),
-    "squeeze": Rule(axes.dropping("dimensions"), fuses=True, is_layout=True),
+    "reshape": _LAYOUT._replace(resized=_shape_in("new_sizes")),
+    "transpose": _LAYOUT._replace(signature=axes.transpose),
+    "squeeze": _LAYOUT._replace(signature=axes.dropping("dimensions")),
     **_each("broadcast_in_dim iota", Rule(axes.broadcast, resized=_shape_in("shape"), fuses=True)),
+    "tile": Rule(axes.window, fuses=True),
     "slice": Rule(axes.window, resized=_slice_limits, fuses=True),
     "dynamic_slice": Rule(axes.window, resized=_slice_sizes, fuses=True),
     "dynamic_update_slice": Rule(axes.window),
@@ -141,40 +172,50 @@ _RULES: dict[str, Rule] = {
     "concatenate": Rule(axes.along("dimension")),
     "sort": Rule(axes.along("dimension"), scratch=_a_copy_of_each),
     "top_k": Rule(axes.top_k, scratch=_a_copy_of_each),
-    **_each(
-        "cumsum cumprod cummax cummin cumlogsumexp",
-        Rule(axes.along("axis"), scratch=_a_copy_of_each),
-    ),
+    "approx_top_k": Rule(axes.along("reduction_dimension"), scratch=_a_copy_of_each),
+    "cumsum": _CUMULATIVE._replace(is_sum=True),
+    **_each("cumprod cummax cummin cumlogsumexp", _CUMULATIVE),
     "gather": Rule(axes.gather, resized=_slice_sizes),
-    "scatter": Rule(axes.scatter),
-    "scatter-add": Rule(axes.scatter, is_sum=True),
+    **_each("scatter scatter-sub scatter-mul scatter-max scatter-min", Rule(axes.scatter)),
+    "scatter-add": Rule(axes.scatter, is_sum=True, passes_sums_on=True),
     # Reductions.
     "reduce_sum": _reducing("sum"),
     "reduce_max": _reducing("max"),
     "reduce_min": _reducing("min"),
     "reduce_and": _reducing("and"),
     "reduce_or": _reducing("or"),
-    **_each("reduce_prod argmax argmin", _reducing(None)),
-    "reduce": Rule(axes.dropping("dimensions")),
+    **_each("reduce_prod reduce_xor argmax argmin", _reducing(None)),
+    "reduce": Rule(axes.dropping("dimensions"), reduces=True),
+    "reduce_window_sum": _WINDOWS._replace(is_sum=True),
+    **_each("reduce_window_max reduce_window_min", _WINDOWS),
+    # The gradient of max pooling.
+    "select_and_scatter_add": Rule(scratch=_indices_of_windows, is_sum=True),
     **_each("psum psum_invariant", Rule(axes.collective, is_sum=True)),
     **_each("pmax pmin", Rule(axes.collective)),
-    "select_and_scatter_add": Rule(scratch=_indices_of_windows),  # The gradient of max pooling.
-    "reduce_scatter": Rule(is_sum=True),
+    **_each("reduce_scatter unreduced_psum unreduced_reduce_scatter", Rule(is_sum=True)),
     # Matrix products.
     "dot_general": Rule(axes.dot_general, "sum", flops=_dot_flops),
     "conv_general_dilated": Rule(flops=_convolution_flops, scratch=_a_copy_of_each),
     "ragged_dot_general": Rule(flops=_ragged_dot_flops, scratch=_rows_for_each_group),
     # Control flow.
-    "jit": Rule(control="call", bodies="jaxpr"),
-    "closed_call": Rule(control="call", bodies="call_jaxpr"),
-    **_each("custom_jvp_call custom_vjp_call", Rule(control="custom", bodies="call_jaxpr")),
+    **_each("jit call closed_call eval_jaxpr", Rule(control="call", bodies="jaxpr call_jaxpr")),
+    **_each(
+        """
+        custom_jvp_call custom_vjp_call custom_vmap_call custom_dce_call custom_transpose_call
+        linear_call remat_opt
+        """,
+        Rule(control="custom", bodies="call_jaxpr call fun_jaxpr callee fwd_jaxpr"),
+    ),
+    **_each(
+        "composite compute_on xla_metadata_call",
+        Rule(control="annotated", bodies="jaxpr call_jaxpr"),
+    ),
     "remat2": Rule(control="checkpoint", bodies="jaxpr"),
     "cond": Rule(control="cond", bodies="branches"),
     "scan": Rule(control="loop", bodies="jaxpr"),
-    "while": Rule(control="while", bodies="body_jaxpr"),
+    "while": Rule(control="while", bodies="cond_jaxpr body_jaxpr"),
     "shard_map": Rule(control="shard_map", bodies="jaxpr"),
     # Our own. `accumulate` adds its second input, times any further scalars, to its first.
-    "call": Rule(control="call"),
     "with_refs": Rule(control="sealed"),
     "task": Rule(control="task"),
     **_each("zeros result term kept", _ELEMENTWISE),

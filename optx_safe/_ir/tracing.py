@@ -9,7 +9,7 @@ from jax.extend.core import Literal
 
 from optx_safe._base.trees import Tree
 from optx_safe._ir.program import SCANNED, Loop, Op, Program, Var
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.rules import body_params, rule_of
 
 _ALWAYS_FALSE = "optx_safe_always_false"
 
@@ -27,9 +27,15 @@ def trace(
     return program, jax.tree.structure(result).unflatten(program.outputs)
 
 
+def shallow_program(jaxpr: Any) -> Program:
+    return _from_jaxpr(jaxpr, {}, is_shallow=True)
+
+
 def with_its_bodies(op: Op) -> Op:
     """For an operation of a shallow program."""
-    return op.replace(bodies=[_from_jaxpr(body, {}) for body in _bodies(op)])
+    op = op.replace()
+    _add_bodies(op, {})
+    return op
 
 
 def always_false(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -63,20 +69,22 @@ def _from_jaxpr(closed: Any, converted: dict[int, Program], is_shallow: bool = F
             ops.append(Op("false", [], outputs, function=_false))
             continue
         op = Op(equation.primitive.name, inputs, outputs, equation.params, equation=equation)
-        op.scope = equation.source_info.name_stack
+        op.scope, op.context = equation.source_info.name_stack, equation.ctx
         if not is_shallow:
-            op.bodies = [_from_jaxpr(body, converted) for body in _bodies(op)]
-            if rule_of(op).control == "loop":
-                _describe_scan(op)
+            _add_bodies(op, converted)
         ops.append(op)
     program = Program([*map(var, jaxpr.invars)], ops, [*map(var, jaxpr.outvars)])
     converted[id(closed)] = program
     return program
 
 
-def _bodies(op: Op) -> Sequence[Any]:
-    bodies = op.params.get(rule_of(op).bodies or "", ())
-    return bodies if isinstance(bodies, tuple) else [bodies]
+def _add_bodies(op: Op, converted: dict[int, Program]) -> None:
+    jaxprs = jax.tree.leaves([op.params[name] for name in body_params(op)])
+    op.bodies = [_from_jaxpr(jaxpr, converted) for jaxpr in jaxprs]
+    if rule_of(op).control == "loop":
+        _describe_scan(op)
+    elif rule_of(op).control == "while":
+        _describe_while(op)
 
 
 def _describe_scan(op: Op) -> None:
@@ -92,3 +100,16 @@ def _describe_scan(op: Op) -> None:
     constants = reads.count(None) - carries
     op.loop = Loop(op.params["length"], reads, writes, op.params["reverse"], op.params["unroll"])
     op.overwrites = {i: constants + i for i in range(carries)}
+
+
+def _describe_while(op: Op) -> None:
+    """Gives the test and the body all the inputs, as the branches of a conditional have them."""
+    test, body = op.bodies
+    of_the_test, constants = op.params["cond_nconsts"], len(op.inputs) - len(op.outputs)
+    unread = [var.fresh() for var in op.inputs[:constants]]
+    inputs = [*test.inputs[:of_the_test], *unread[of_the_test:], *test.inputs[of_the_test:]]
+    op.bodies = [
+        Program(inputs, test.ops, test.outputs),
+        Program([*unread[:of_the_test], *body.inputs], body.ops, body.outputs),
+    ]
+    op.overwrites = {i: constants + i for i in range(len(op.outputs))}

@@ -46,7 +46,7 @@ class LeafInliner(Inliner):
     def expand(self, op: Op) -> Sequence[Var]:
         rule = rule_of(op)
         if rule.is_pairwise and len(op.inputs) > 1:
-            return [var for i in range(len(op.inputs)) for var in self.expand(_one_pair(op, i))]
+            return self.pair_by_pair(op)
         if rule.control == "cond" and len(self.ownership.owners_in(op)) > 1 and _can_open(op):
             return self._as_selects(op)
         return super().expand(op)
@@ -80,9 +80,3 @@ def _can_open(cond: Op) -> bool:
             if op.has_effects and (not _can_open(op) if op.bodies else op.outputs):
                 return False
     return True
-
-
-def _one_pair(op: Op, position: int) -> Op:
-    """Each parameter of such an operation has one entry for each operand."""
-    params = {name: value[position : position + 1] for name, value in op.params.items()}
-    return op.replace(inputs=[op.inputs[position]], outputs=[op.outputs[position]], params=params)

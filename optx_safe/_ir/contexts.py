@@ -1,0 +1,31 @@
+"""The settings under which an operation is traced, and the memory in which its values live."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from optx_safe._ir.program import Var
+
+Manager = contextlib.AbstractContextManager[Any]
+DEVICE = jax.memory.Space.Device
+
+
+def entered(context: Any, variables: Iterable[Var]) -> Manager:
+    """An equation's context. With none, the mesh of the `variables`.
+
+    That may not be the current mesh: `out_sharding=` makes its axes automatic for a few equations.
+    """
+    if context is not None:
+        return context.manager
+    current = jax.sharding.get_abstract_mesh()
+    for var in () if current.empty else variables:
+        mesh = getattr(getattr(var.aval, "sharding", None), "mesh", current)
+        if not mesh.empty and mesh != current:
+            return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()
+
+
+def moved_to(space: jax.memory.Space, array: Any) -> Any:
+    return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
