@@ -10,11 +10,12 @@ import numpy as np
 
 from optx_safe._base.dtypes import is_array, is_traced, is_trainable
 from optx_safe._base.trees import Path, Tree, TreeDef, is_none
+from optx_safe._engine import fresh_noise
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.program import Program, Var
 from optx_safe._ir.tracing import trace
 from optx_safe._numerics import devices
-from optx_safe._training import fresh_noise, micro_batches, nnx_state
+from optx_safe._training import micro_batches, nnx_state
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jax import lax
 from optx_safe._base.by_value import public_path
 from optx_safe._base.dtypes import shape_of, widened
 from optx_safe._base.trees import Tree, flatten
+from optx_safe._engine import fresh_noise
 from optx_safe._engine.sums import weighed
 from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._ir.evaluation import evaluate, read
@@ -18,7 +19,7 @@ from optx_safe._ir.program import Op, Program, Var
 from optx_safe._ir.rewriting import Inliner
 from optx_safe._ir.rules import rule_of
 from optx_safe._ir.zeros import zeros_of
-from optx_safe._training import fresh_noise, leaves, loss, micro_batches, partial_grads
+from optx_safe._training import leaves, loss, micro_batches, partial_grads
 
 _WHO = "microbatched_grad"
 

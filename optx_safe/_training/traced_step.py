@@ -11,6 +11,7 @@ from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.sizes import size_text
 from optx_safe._base.trees import Tree, is_none, path_name
+from optx_safe._engine import fresh_noise
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.micro_batches import Batching
 from optx_safe._engine.planner import Planner
@@ -24,7 +25,7 @@ from optx_safe._ir.program import Program, Var
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._stages import walk
-from optx_safe._training import fresh_noise, leaves, loss, micro_batches, plan
+from optx_safe._training import leaves, loss, micro_batches, plan
 from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
 from optx_safe._training.replicas import ReplicaLayouts
