@@ -7,6 +7,7 @@ from pathlib import Path
 # Compiling is most of the suite's time. Workers, child processes and later runs share the results.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("OPTX_SAFE_VERIFY", "1")
 
 import jax
 import jax.extend.backend

@@ -38,7 +38,7 @@ class Forward:
                     self.weight_of.update(dict.fromkeys(op.outputs, weight))
 
         self.keys = [op for op in program.ops if self._makes_keys(op)]
-        always = [op for op in program.ops if op.has_effects or op.is_stack]
+        always = [op for op in program.ops if op.runs_once or op.is_stack]
         ops = program.live(
             gradient.results, always, narrowed=lambda op, _: None if op in self.backward else op
         )
@@ -51,7 +51,7 @@ class Forward:
 
     def _makes_views(self, op: Op) -> bool:
         rule, weights = rule_of(op), self.weights_in(op)
-        if op.has_effects or op.name == "result" or rule.flops(op) or len(weights) > 1:
+        if op.runs_once or op.name == "result" or rule.flops(op) or len(weights) > 1:
             return False
         if rule.control not in (None, "cond") or (rule.control and weights):
             return False
@@ -73,7 +73,7 @@ class Forward:
         used_at: dict[Var, Place] = {}
         for op in reversed(ops):
             can_wait = places[op][0] < 0 or (_grows(op) and not self.weights_in(op))
-            if can_wait and not op.has_effects and op.name != "result":
+            if can_wait and not op.runs_once and op.name != "result":
                 places[op] = min(used_at.get(var, _LAST) for var in op.outputs)
             for var in op.inputs:
                 used_at[var] = min(used_at.get(var, _LAST), places[op])

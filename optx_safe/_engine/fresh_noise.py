@@ -13,55 +13,52 @@ from optx_safe._base.dtypes import is_key
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.program import Op, Program, Var, all_ops, once_for_each_program
-from optx_safe._ir.rules import first_operand
+from optx_safe._ir.rules import first_operand, rule_of
 
 Sources = frozenset[Var]
-Labels = Mapping[Var, frozenset[Var]]
 
 
 def stale_sources(program: Program, seeds: Sequence[Var], varying: Collection[Var]) -> Sources:
     """The `seeds` of each draw whose key comes from nothing that is `varying`."""
     if not (seeds and _has_keys(program)):
         return frozenset()
-    labels = {var: frozenset([var]) for var in (*seeds, *varying)}
-    stale = [origins for origins in _draws(program, labels) if origins.isdisjoint(varying)]
+    given = [frozenset([var] if var in seeds or var in varying else []) for var in _given(program)]
+    stale = [origins for origins in _draws(program, given) if origins.isdisjoint(varying)]
     return frozenset().union(*stale)
 
 
-def refreshed(who: str, gradient: Gradient, stale: Sources) -> Gradient:
+def refreshed(gradient: Gradient, who: str, stale: Sources) -> Gradient:
     """For a gradient in which each `jit` has been opened."""
     if not stale:
         return gradient
     program, builder = gradient.program, Builder()
+    varying = [gradient.number, *gradient.batch]
+    origins = {var: frozenset([var]) for var in (*stale, *varying)}
     folded: dict[Var, Var] = {}
-    unfolded = set(stale)  # They come from a stale seed, and from nothing that varies.
-    varying = {gradient.number, *gradient.batch}
 
-    def fold(var: Var) -> None:
-        if _is_a_key(var):
+    def fold_if_stale(var: Var) -> None:
+        if _is_a_key(var) and origins.get(var) and origins[var] <= stale:
             folded[var] = builder.apply(_folded, var, gradient.number)
-            varying.add(var)
+            origins[var] |= {gradient.number}
 
     for var in sorted(stale):
-        fold(var)
+        fold_if_stale(var)
     for op in program.ops:
         builder.add(op.replace(inputs=renamed(op.inputs, folded)))
-        if not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
-        elif not unfolded.isdisjoint(op.inputs):
-            unfolded.update(op.outputs)
+        origins.update(zip(op.outputs, _after(op, _of(op.inputs, origins)), strict=True))
+        with builder.in_place_of(op):
             for var in op.outputs:
-                fold(var)
+                fold_if_stale(var)
 
     # A key that the loss returns untouched, as NNX's streams are, stays the caller's.
-    program = Program(program.inputs, builder.ops, program.outputs)
-    if stale_sources(program, sorted(stale), [gradient.number, *gradient.batch]):
+    gradient = gradient.with_ops(builder.ops)
+    if stale_sources(gradient.program, sorted(stale), varying):
         raise ValueError(
             f"{who}: every micro-batch would get the same random numbers, since the loss makes its "
             "key from an integer inside a loop or a conditional.\n"
             "Make the key first, and pass that in."
         )
-    return gradient.with_program(program)
+    return gradient
 
 
 @once_for_each_program
@@ -69,21 +66,50 @@ def _has_keys(program: Program) -> bool:
     return any(is_key(var.dtype) for op in all_ops(program) for var in op.inputs)
 
 
-def _draws(program: Program, given: Labels) -> Iterator[Sources]:
+def _given(program: Program) -> list[Var]:
+    return [*program.inputs, *program.constants]
+
+
+def _of(variables: Sequence[Var], origins: Mapping[Var, Sources]) -> tuple[Sources, ...]:
+    return tuple(origins.get(var, frozenset()) for var in variables)
+
+
+@once_for_each_program
+def _origins(program: Program, given: tuple[Sources, ...]) -> dict[Var, Sources]:
+    """For each variable, the labels of the inputs whose bits may end up in it."""
+    origins = dict(zip(_given(program), given, strict=False))
+    for op in program.ops:
+        origins.update(zip(op.outputs, _after(op, _of(op.inputs, origins)), strict=True))
+    return origins
+
+
+def _after(op: Op, given: tuple[Sources, ...]) -> Sequence[Sources]:
+    """The labels of its outputs. What only travels beside a key, or picks a branch, adds none."""
+    if rule_of(op).is_pairwise:
+        return given
+    if not (op.bodies and any(given)):
+        data = given[1:] if op.name == "select_n" else given
+        return [frozenset().union(*data)] * len(op.outputs)
+    bodies = op.bodies[1:] if rule_of(op).control == "while" else op.bodies
+    while True:
+        each = [_of(body.outputs, _origins(body, given[first_operand(op) :])) for body in bodies]
+        results = [frozenset().union(*options) for options in zip(*each, strict=True)]
+        grown = list(given)
+        for output, position in op.overwrites.items():
+            results[output] = grown[position] = given[position] | results[output]
+        if tuple(grown) == given:
+            return results
+        given = tuple(grown)
+
+
+def _draws(program: Program, given: Sequence[Sources]) -> Iterator[Sources]:
     """For each operation that makes something else of a key, the labels of that key."""
-    labels = dict(given)
-
-    def gathered(variables: Sequence[Var]) -> Sources:
-        return frozenset().union(*(labels[var] for var in variables if var in labels))
-
+    origins = _origins(program, tuple(given))
     for op in program.ops:
         for body in filter(_has_keys, op.bodies):
-            operands = zip(body.inputs, op.inputs[first_operand(op) :], strict=True)
-            yield from _draws(body, {inner: gathered([outer]) for inner, outer in operands})
+            yield from _draws(body, _of(op.inputs[first_operand(op) :], origins))
         if _is_a_draw(op):
-            yield gathered([var for var in op.inputs if is_key(var.dtype)])
-        if origins := gathered(op.inputs):
-            labels.update(dict.fromkeys(op.outputs, origins))
+            yield frozenset().union(*_of([x for x in op.inputs if is_key(x.dtype)], origins))
 
 
 def _is_a_draw(op: Op) -> bool:

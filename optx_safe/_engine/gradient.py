@@ -46,6 +46,13 @@ class Gradient:
     def with_program(self, program: Program) -> "Gradient":
         return dataclasses.replace(self, program=program)
 
+    def with_ops(self, ops: Sequence[Op]) -> "Gradient":
+        return self.with_program(Program(self.program.inputs, ops, self.program.outputs))
+
+    def stacks(self, backward: bool) -> list[Op]:
+        stacks = [op for op in self.program.ops if op.is_stack]
+        return [op for op in stacks if self.cotangents.isdisjoint(op.inputs) != backward]
+
     def with_terms(self, ops: Sequence[Op], terms: dict[Var, list[Var]]) -> "Gradient":
         owners = [weight for weight, own in terms.items() for _ in own]
         outputs = [*self.results, *(term for own in terms.values() for term in own)]

@@ -10,13 +10,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine import cutting, rows, tables
+from optx_safe._engine import cutting, passes, rows
 from optx_safe._engine.cutting import Cuts, gradient_bytes
 from optx_safe._engine.forward import Forward
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.pieces import Pieces
 from optx_safe._engine.schedule import Choice, Schedule, Step, held_weights, schedule_of
-from optx_safe._engine.stacks.rewriting import in_groups, with_stacks
 from optx_safe._ir import cost
 from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.pruning import can_run_again
@@ -45,7 +44,7 @@ class Planner:
     def __init__(self, gradient: Gradient, step: Step, arguments: int, memory: int | None) -> None:
         self._memory = memory
         self._step, self._arguments, self._count = step, arguments, step.batching.count
-        self._plain, self._stacked = gradient, with_stacks(gradient)
+        self._plain, self._stacked = gradient, passes.in_stacks(gradient)
         self._gradient_bytes = sum(map(gradient_bytes, gradient.terms))
         self._tile = max(_SMALLEST_TILE, arguments // (4 * _TILES_IN_THE_ARGUMENTS))
         # One micro-batch must see what an earlier one did to a `Ref`, and so wait for all of it.
@@ -129,8 +128,7 @@ class Planner:
             if is_worth_it and not any(makers[term].loop for term in terms):
                 axis = table.shape.index(max(table.shape))
                 if rows.by_rows(job.program, rows.Access.of(job, update.sums[table]), axis):
-                    in_blocks = tables.in_blocks(gradient, table, axis, self._count, self._tile)
-                    gradient = in_blocks or gradient
+                    gradient = passes.in_blocks(gradient, table, axis, self._count, self._tile)
         return gradient
 
     def _fast_choices(self) -> Iterator[Choice]:
@@ -183,7 +181,7 @@ class Planner:
     def _in_groups(self, groups: int) -> Choice:
         if groups == 1 or not any(op.is_stack for op in self._stacked.program.ops):
             return self._grouped(self._pieces_of_one_micro_batch, groups)
-        return self._piece_by_piece(in_groups(self._stacked, groups))
+        return self._piece_by_piece(passes.in_groups(self._stacked, groups))
 
     def _choice(self, forward: Forward, cuts: Cuts, groups: int | None) -> Choice:
         return self._grouped(Pieces(forward, cuts, self._step.fingerprints), groups)

@@ -18,8 +18,8 @@ from optx_safe._ir.program import (
     once_for_each_program,
 )
 from optx_safe._ir.rewriting import flattened
-from optx_safe._ir.slicing import Axis, Slicing, Tile, first_row, first_rows
-from optx_safe._ir.tiling import tile_ports, with_a_loop
+from optx_safe._ir.row_loops import Turn, with_a_loop
+from optx_safe._ir.slicing import Axis, Slicing
 
 _BLOCKS = 16
 
@@ -68,10 +68,10 @@ def by_rows(job: Program, access: Access, axis: int) -> Slicing | None:
     slicing = Slicing(job, length, lambda var: var.size > SMALL or is_like_the_gradient(var))
     results, after = slicing.follow(start).split(job.outputs)
 
-    tile = Tile(slicing, 1, first_row())
-    tile_ports(tile, slicing, results, overwrites, 1)
-    whole = [var for var, axes in tile.reads.items() if None in axes]
-    for op in (*slicing.before([*tile.reads, *free_variables(after, job.outputs)]), *after):
+    turn = Turn(slicing)
+    turn.hand_out_results(results, overwrites)
+    whole = [var for var, axes in turn.reads.items() if None in axes]
+    for op in (*slicing.before([*turn.reads, *free_variables(after, job.outputs)]), *after):
         whole += op.outputs
     for op in after:
         whole += op.inputs
@@ -84,20 +84,20 @@ def in_turns(job: Program, access: Access, rows: Rows, size: int) -> InTurns | N
     slicing = by_rows(job, access, rows.axis)
     if slicing is None:
         return None
-    job, starts = slicing.program, first_rows(first_row(), rows.step, slicing.length)
-    tile, axis = Tile(slicing, size, starts.inner), Axis(rows.axis)
+    job, turn, axis = slicing.program, Turn(slicing, rows.step, size), Axis(rows.axis)
     gradient = axis.tile(job.inputs[access.gradient], size)
-    tile.give(job.inputs[access.gradient], axis, gradient)
+    turn.give(job.inputs[access.gradient], axis, gradient)
 
     results, after = slicing.split(job.outputs)
-    ins, outs = tile_ports(tile, slicing, results, access.old_values(job), rows.step)
-    before = slicing.before([*tile.reads, *free_variables(after, job.outputs)])
+    turn.hand_out_results(results, access.old_values(job))
+    before = slicing.before([*turn.reads, *free_variables(after, job.outputs)])
+    ins, ops, outs = turn.body
     return InTurns(
         before=closed(before, [var for op in before for var in op.outputs]),
-        turn=closed(tile.ops, [out.inner for out in outs]),
+        turn=closed(ops, [out.inner for out in outs]),
         after=closed(after, job.outputs),
         gradient=gradient,
-        ins=[*dict.fromkeys([*tile.ins(rows.step), *ins, starts])],
+        ins=ins,
         outs=outs,
     )
 

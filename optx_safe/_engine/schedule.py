@@ -8,19 +8,15 @@ which the cost model counts, `evaluation` runs and the report shows.
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine import rows
+from optx_safe._engine import passes, rows
 from optx_safe._engine.layers import LayerLoop
 from optx_safe._engine.micro_batches import Batching, Scope
 from optx_safe._engine.pieces import Pieces, Stage
-from optx_safe._engine.sums import with_terms_added_in_place
 from optx_safe._engine.update import Job, Update
-from optx_safe._ir import conditionals, tiling
+from optx_safe._ir import tiling
 from optx_safe._ir.building import Builder, task_op
 from optx_safe._ir.fingerprint import Fingerprints
-from optx_safe._ir.program import SMALL, Op, Program, Task, Var, closed, once_for_each_program
-from optx_safe._ir.pruning import without_dead_code
-from optx_safe._ir.rewriting import flattened, mapped_bodies
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.program import SMALL, Program, Task, Var, closed, once_for_each_program
 
 Unit = Sequence[Stage]  # The stages of one task.
 # A leaf is stepped in blocks if it has at least so many weights, and this share of them all.
@@ -62,12 +58,8 @@ class Schedule(NamedTuple):
 
 def schedule_of(step: Step, choice: Choice) -> Schedule:
     writer = _Writer(step, choice)
-    program = without_dead_code(writer.program())
-    ops, whole = [], {}
-    for task in program.ops:
-        ops.append(_finished_op(task, choice.tiles))
-        whole |= dict.fromkeys(_whole_in(ops[-1].bodies[0]))
-    return Schedule(closed(ops, program.outputs), choice, writer.in_stacks, list(whole))
+    program, whole = passes.finished(writer.program(), choice.tiles)
+    return Schedule(closed(program.ops, program.outputs), choice, writer.in_stacks, whole)
 
 
 def held_weights(choice: Choice) -> set[Var]:
@@ -241,32 +233,3 @@ def _taking(program: Program, position: int, aval: object) -> Program:
     arguments[position] = builder.cast(inputs[position], program.inputs[position].dtype)
     outputs = builder.inline(program, arguments)
     return Program(inputs, builder.ops, outputs)
-
-
-def _finished_op(op: Op, tiles: tiling.Sizes | None) -> Op:
-    if op.task and op.task.is_update:
-        return mapped_bodies(op, flattened)
-    if rule_of(op).control not in ("task", "loop", "cond"):
-        return op
-    return mapped_bodies(op, lambda body: _finished(body, tiles))
-
-
-@once_for_each_program
-def _finished(program: Program, tiles: tiling.Sizes | None) -> Program:
-    """With calls opened, so that a term and its sum are seen together, and large values tiled."""
-    program = with_terms_added_in_place(flattened(program))
-    if tiles:
-        program = conditionals.without_large_residuals(program, tiles.large)
-    ops = [_finished_op(op, tiles) for op in program.ops]
-    program, whole = Program(program.inputs, ops, program.outputs), []
-    if tiles:
-        program, whole = tiling.tiled(program, tiles)
-    checkpoints = {var for op in ops if op.is_stack for var in op.outputs}
-    whole = [one for one in whole if one.var not in checkpoints]
-    inside = [one for op in ops for body in op.bodies for one in _whole_in(body)]
-    program.findings[tiling.Whole] = whole + inside
-    return program
-
-
-def _whole_in(finished: Program) -> list[tiling.Whole]:
-    return finished.findings.get(tiling.Whole, [])

@@ -53,7 +53,7 @@ class Ownership:
         self.passes.update(dict.fromkeys(op.outputs, number))
         if owner is not None:
             self.owners.update(dict.fromkeys(op.outputs, owner))
-            if op.has_effects:  # It runs once, so its results are kept.
+            if op.runs_once:  # So its results are kept.
                 self.statistics.update(op.outputs)
 
     def _owner(self, op: Op) -> Var | None:
@@ -121,7 +121,7 @@ class Update:
         from_inputs = program.reached([*program.inputs, *program.constants])
         for op in program.ops:
             for var in op.outputs:
-                is_kept = op.has_effects or (var.size <= SMALL and var in from_inputs)
+                is_kept = op.runs_once or (var.size <= SMALL and var in from_inputs)
                 if var not in owners and (is_kept or var in overwrites or var in program.outputs):
                     self._shared.add(var)
                     self._wanted.setdefault((None, ownership.pass_of(var)), []).append(var)

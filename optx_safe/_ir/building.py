@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx_safe._base.dtypes import Dtype
+from optx_safe._base.dtypes import Dtype, widened
 from optx_safe._base.trees import Tree
 from optx_safe._ir import contexts
 from optx_safe._ir.program import Op, Program, Task, Var
@@ -65,6 +65,12 @@ class Builder:
     def cast(self, var: Var, dtype: Dtype) -> Var:
         return var if var.dtype == dtype else self.add(conversion(var, var.with_dtype(dtype)))[0]
 
+    def wide_sum(self, left: Var, right: Var) -> Var:
+        """In at least float32."""
+        dtype = jnp.promote_types(widened(left.dtype), widened(right.dtype))
+        left, right = self.cast(left, dtype), self.cast(right, dtype)
+        return self.add(Op("add_any", [left, right], [left.fresh()], function=_added))[0]
+
 
 def task_op(
     task: Task,
@@ -82,10 +88,6 @@ def conversion(source: Var, result: Var) -> Op:
 
 def reshaping(source: Var, result: Var) -> Op:
     return Op("reshape", [source], [result], function=_reshaped)
-
-
-def addition(left: Var, right: Var, result: Var) -> Op:
-    return Op("add_any", [left, right], [result], function=_added)
 
 
 def constant(value: np.ndarray) -> Var:

@@ -27,6 +27,10 @@ class Body(NamedTuple):
     ops: list[Op]
     outs: list[Out]
 
+    def then(self, other: "Body") -> "Body":
+        """Both in one turn."""
+        return Body(self.ins + other.ins, self.ops + other.ops, self.outs + other.outs)
+
 
 def body_of(op: Op) -> Body:
     assert op.loop is not None

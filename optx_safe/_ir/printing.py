@@ -14,6 +14,12 @@ def listing(program: Program, names: Mapping[Var, str], depth: int = 0) -> str:
     return "\n".join(_lines(program, known, depth))
 
 
+def line_of(op: Op) -> str:
+    """With the types of its variables for their names."""
+    inputs, outputs = (" ".join(str(var.aval) for var in own) for own in (op.inputs, op.outputs))
+    return f"{outputs} = {_title(op)} {inputs}"
+
+
 def _lines(program: Program, names: dict[Var, str], depth: int) -> Iterator[str]:
     def listed(variables: Iterable[Var]) -> str:
         return " ".join(str(var.value) if var.is_literal else names[var] for var in variables)

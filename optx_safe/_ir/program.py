@@ -169,6 +169,15 @@ class Op:
         effects = self.equation.effects
         return bool(effects) and any(type(x).__name__ not in _HARMLESS_EFFECTS for x in effects)
 
+    @property
+    def calls_back(self) -> bool:
+        """Whether it has a `pure_callback`. That may be costly, or draw noise, for all we know."""
+        return self.name == "pure_callback" or any(body.calls_back for body in self.bodies)
+
+    @property
+    def runs_once(self) -> bool:
+        return self.has_effects or self.calls_back
+
 
 def _always(_: Op) -> bool:
     return True
@@ -195,6 +204,10 @@ class Program:
     @property
     def has_effects(self) -> bool:
         return bool(self.effects)
+
+    @functools.cached_property
+    def calls_back(self) -> bool:
+        return any(op.calls_back for op in self.ops)
 
     @functools.cached_property
     def makers(self) -> dict[Var, Op]:

@@ -40,8 +40,8 @@ def without_dead_code(program: Program) -> Program:
 
 
 def can_run_again(op: Op) -> bool:
-    """Whether its outputs can be computed without any effect. A print is simply left out."""
-    return not (op.has_effects and pruned_op(op, op.outputs, with_effects=False).has_effects)
+    """Whether its outputs need no effect and no callback. A print is simply left out."""
+    return not (op.runs_once and pruned_op(op, op.outputs, with_effects=False).runs_once)
 
 
 def pruned_op(op: Op, needed: Collection[Var], with_effects: bool) -> Op:

@@ -1,7 +1,7 @@
 """Changes to a program that keep its results."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ from jax import lax
 from optx_safe._ir import contexts
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.evaluation import evaluate
-from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import Op, Program, Var, closed, once_for_each_program
 from optx_safe._ir.rules import body_params, rule_of
 
@@ -105,6 +104,18 @@ def _is_sharding(param: Any) -> bool:
     return isinstance(param, jax.sharding.Sharding)
 
 
+class _JitInliner(Inliner):
+    def opens(self, call: Op) -> bool:
+        return rule_of(call).control == "call"
+
+
+def with_jits_opened(program: Program) -> Program:
+    """Custom rules stay, so the result may be differentiated again."""
+    inliner = _JitInliner()
+    outputs = inliner.inline(program, program.inputs)
+    return Program(program.inputs, inliner.ops, outputs)
+
+
 class _Flattener(Inliner):
     def expand(self, op: Op) -> Sequence[Var]:
         if rule_of(op).control in _FLATTENED_INSIDE:
@@ -128,29 +139,6 @@ def _can_flatten(op: Op) -> bool:
     if rule_of(op).control in _FLATTENED_INSIDE:
         return any(flattened(body) is not body for body in op.bodies)
     return is_call(op) or (rule_of(op).is_pairwise and len({var.shape for var in op.inputs}) > 1)
-
-
-def without_replays(program: Program) -> Program:
-    """Has what a `jax.checkpoint` would compute again read from where it was first computed."""
-    if not any(op.is_replay for op in program.ops):
-        return program
-    fingerprints = Fingerprints()
-    first: dict[Hashable, Op] = {}
-    equal: dict[Var, Var] = {}  # The first variable that has the same value.
-    names: dict[Var, Var] = {}
-    ops = []
-    for op in program.ops:
-        operands = [fingerprints.of_operand(var) for var in renamed(op.inputs, equal)]
-        original = first.setdefault((fingerprints.of_op(op), *operands), op)
-        same = dict(zip(op.outputs, original.outputs, strict=True))
-        if op.is_replay and original is not op and not op.touches_a_ref:
-            names |= same
-            equal |= same
-            continue
-        if not op.has_effects:
-            equal |= same
-        ops.append(op.replace(inputs=renamed(op.inputs, names)))
-    return Program(program.inputs, ops, renamed(program.outputs, names))
 
 
 def in_order(ops: Sequence[Op]) -> list[Op]:

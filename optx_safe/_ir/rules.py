@@ -218,6 +218,6 @@ _RULES: dict[str, Rule] = {
     # Our own. `accumulate` adds its second input, times any further scalars, to its first.
     "with_refs": Rule(control="sealed"),
     "task": Rule(control="task"),
-    **_each("zeros result term kept", _ELEMENTWISE),
+    **_each("zeros result term kept rounding", _ELEMENTWISE),
     "accumulate": Rule(axes.elementwise),
 }

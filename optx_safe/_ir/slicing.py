@@ -15,8 +15,7 @@ import numpy as np
 from optx_safe._base.dtypes import INT32
 from optx_safe._ir import indices
 from optx_safe._ir.building import Builder, constant
-from optx_safe._ir.loops import In
-from optx_safe._ir.program import SCANNED, Op, Program, Reduction, Rows, Var
+from optx_safe._ir.program import Op, Program, Reduction, Rows, Var
 from optx_safe._ir.rewriting import with_bodies
 from optx_safe._ir.rules import reduction_of, rule_of
 from optx_safe._ir.turns import rows_of
@@ -49,11 +48,6 @@ def first_row() -> Var:
     return Var(jax.typeof(np.int32(0)))
 
 
-def first_rows(start: Var, size: int, length: int) -> In:
-    """Gives each turn of a loop the number of its first row."""
-    return In(constant(np.arange(0, length, size, dtype=INT32)), start, SCANNED)
-
-
 class Slicing:
     """Which operations of a program go inside a loop over an axis of this `length`.
 
@@ -71,6 +65,17 @@ class Slicing:
         self.blocked: list[Op] = []
         self.reductions: dict[Var, Reduction] = {}
         self._late: set[Op] = set()
+        self._first_rows: dict[int, Var] = {}
+
+    def first_rows(self, step: int) -> Var:
+        """The number of each turn's first row."""
+        if step not in self._first_rows:
+            self._first_rows[step] = constant(np.arange(0, self.length, step, dtype=INT32))
+        return self._first_rows[step]
+
+    def how(self, var: Var) -> Axis | Reduction:
+        """In which way the turns make a followed value."""
+        return self.axes.get(var) or self.reductions[var]
 
     def follow(
         self, start: Mapping[Var, Axis], takes: Callable[[Op], bool] = lambda _: True
@@ -105,7 +110,7 @@ class Slicing:
 
     def way(self, op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
         """The one in which some inputs are `given` along these axes, and some outputs `wanted`."""
-        if op.has_effects:
+        if op.runs_once:
             return None
         if rule_of(op).control == "cond":
             way = self._through_branches(op, given, wanted)
@@ -243,7 +248,7 @@ class Tile(Builder):
 
     def __init__(self, slicing: Slicing, size: int, start: Var) -> None:
         super().__init__()
-        self._slicing, self._size, self._start = slicing, size, start
+        self.slicing, self._size, self._start = slicing, size, start
         self._tiles: dict[tuple[Var, Axis | Reduction | None], Var] = {}
         self.reads: dict[Var, dict[Axis | None, Var]] = {}
         self.outside: list[Op] = []
@@ -252,14 +257,14 @@ class Tile(Builder):
     def largest_row(self) -> int:
         """The most elements that any value has for each row."""
         sliced = [var for var, how in self._tiles if isinstance(how, Axis)]
-        return max(var.size for var in sliced) // self._slicing.length
+        return max(var.size for var in sliced) // self.slicing.length
 
     def give(self, var: Var, axis: Axis, tile: Var) -> None:
         self._tiles[var, axis] = tile
 
     def result(self, var: Var) -> Var:
         """One turn's rows of a followed value, or its term of a reduction."""
-        return self.of(var, self._slicing.axes.get(var) or self._slicing.reductions[var])
+        return self.of(var, self.slicing.how(var))
 
     def of(self, var: Var, how: Axis | Reduction | None) -> Var:
         waiting: list[tuple[Var, Axis | Reduction | None]] = [(var, how)]
@@ -273,20 +278,15 @@ class Tile(Builder):
                 ]
                 waiting += reversed(missing)
                 if not missing:
-                    self._write(op, way)
+                    with self.in_place_of(op):
+                        self._write(op, way)
             else:
                 self._read(*waiting.pop())
         return self._tiles[var, how]
 
-    def ins(self, step: int) -> list[In]:
-        found = []
-        for var, tiles in self.reads.items():
-            found += [In(var, tile, axis.rows(step)) for axis, tile in tiles.items() if axis]
-        return found
-
     def whole_program(self, hows: Sequence[Axis | Reduction | None]) -> list[Var]:
         """For a branch, which must also compute what it reads. Returns its outputs."""
-        slicing = self._slicing
+        slicing = self.slicing
         outputs = [*map(self.of, slicing.program.outputs, hows)]
         self.outside = slicing.before(self.reads)
         slices = []
@@ -302,7 +302,7 @@ class Tile(Builder):
         return outputs
 
     def _maker(self, var: Var, how: Axis | Reduction | None) -> tuple[Op, Way] | None:
-        slicing = self._slicing
+        slicing = self.slicing
         op = slicing.program.makers.get(var)
         if op in slicing.followed:
             return op, slicing.followed[op]
@@ -339,7 +339,7 @@ class Tile(Builder):
         elif way.shifts_indices:
             axis = way.inputs[0]
             assert axis is not None
-            shape = axis.outer, self._slicing.length, axis.inner
+            shape = axis.outer, self.slicing.length, axis.inner
             outputs = [indices.on_a_tile(self, new, axis.position, self._start, shape)]
         else:
             self.add(new)

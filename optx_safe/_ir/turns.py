@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx_safe._ir import fences
+from optx_safe._ir import contexts, fences
 from optx_safe._ir.program import Op, Reduction, Rows, Var
 from optx_safe._ir.zeros import zeros_of
 
@@ -28,17 +28,22 @@ def run_loop(
 ) -> Arrays:
     loop = op.loop
     assert loop is not None
-    inputs = [
-        x if rows is None else _sliceable(x) for x, rows in zip(inputs, loop.reads, strict=True)
-    ]
+    scanned_refs = [i for i, rows in enumerate(loop.reads) if rows and op.inputs[i].is_ref]
+    inputs = list(inputs)
+    for i, rows in enumerate(loop.reads):
+        if rows and i not in scanned_refs:
+            inputs[i] = _sliceable(inputs[i])
     carried = {position: output for output, position in op.overwrites.items()}
 
     def turn(state: Arrays, inputs: Arrays, number: Any, which: int = 0) -> Arrays:
         arguments, body = [], bodies[which]
         for i, (var, rows) in enumerate(zip(op.bodies[which].inputs, loop.reads, strict=True)):
             array = state[carried[i]] if i in carried else inputs[i]
-            if rows is not None:
-                array = _restored(rows_of(array, number, rows, var), var)
+            if rows is not None and var.is_ref:
+                array = jax.new_ref(array[number])
+            elif rows is not None:
+                with contexts.entered(None, [var]):
+                    array = _restored(rows_of(array, number, rows, var), var)
             arguments.append(array)
         new = []
         for old, result, how in zip(state, body(*arguments), loop.writes, strict=True):
@@ -47,6 +52,8 @@ def run_loop(
             elif how is not None:
                 result = _JOIN[how](old, jnp.asarray(result, old.dtype))
             new.append(result)
+        for i in scanned_refs:
+            inputs[i][number] = arguments[i][...]
         return new
 
     state = []

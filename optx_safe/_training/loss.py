@@ -24,6 +24,9 @@ class Loss:
     function: Callable[..., Any]
     has_aux: bool
     count: int
+    refreshes_closures: bool = (
+        False  # Whether a traced key that it closes over is like an argument.
+    )
 
 
 class Arguments(NamedTuple):
@@ -104,7 +107,8 @@ def differentiated(
 
     # A key among the parameters is a constant of the model, unless it is one of NNX's streams.
     further = [var for i, var in variables.items() if fields[i] in ("args", "kwargs")]
-    further += [var for var in program.constants if is_traced(var.value)]
+    if loss.refreshes_closures:
+        further += [var for var in program.constants if is_traced(var.value)]
     seeds = [var for var in (*further, *watched.streams) if not is_trainable(var.dtype)]
     stale = fresh_noise.stale_sources(program, seeds, batch)
     _refuse_lost_state(loss.who, program, aux, watched, paths[0], stale)

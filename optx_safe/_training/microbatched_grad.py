@@ -11,13 +11,10 @@ from jax import lax
 from optx_safe._base.by_value import public_path
 from optx_safe._base.dtypes import shape_of, widened
 from optx_safe._base.trees import Tree, flatten
-from optx_safe._engine import fresh_noise
+from optx_safe._engine import passes
 from optx_safe._engine.sums import weighed
-from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._ir.evaluation import evaluate, read
-from optx_safe._ir.program import Op, Program, Var
-from optx_safe._ir.rewriting import Inliner
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.program import Var
 from optx_safe._ir.zeros import zeros_of
 from optx_safe._training import leaves, loss, micro_batches, partial_grads
 
@@ -68,7 +65,7 @@ def microbatched_grad(
     """
     micro_batches.check_arguments(_WHO, count, weight, loss_fn=loss_fn)
 
-    own = loss.Loss(_WHO, loss_fn, has_aux, count)
+    own = loss.Loss(_WHO, loss_fn, has_aux, count, refreshes_closures=True)
 
     def value_and_grad(params: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         weights = leaves.weights_of(params)
@@ -95,25 +92,12 @@ def microbatched_grad(
     return value_and_grad
 
 
-class _JitInliner(Inliner):
-    """Custom rules stay, since the result may be differentiated again."""
-
-    def opens(self, call: Op) -> bool:
-        return rule_of(call).control == "call"
-
-
 def _summed(
     traced: loss.Traced, shares: micro_batches.Shares
 ) -> tuple[Tree, Tree, dict[int, jax.Array]]:
     """Each micro-batch's loss and `aux`, and the weighted sums of their gradients."""
-    gradient, inliner = traced.gradient, _JitInliner()
+    gradient = passes.for_a_plain_loop(traced.gradient, _WHO, traced.fresh_sources)
     inputs = gradient.program.inputs
-    outputs = inliner.inline(gradient.program, inputs)
-    gradient = gradient.with_program(Program(inputs, inliner.ops, outputs))
-    gradient = fresh_noise.refreshed(_WHO, gradient, traced.fresh_sources)
-    gradient = gradient.with_program(with_wide_sums(gradient.program, gradient.seed))
-    whole = {weight: terms[0] for weight, terms in gradient.terms.items()}
-    gradient = gradient.in_terms(keeps_rounding=False)
 
     def add(sums: dict[Var, jax.Array], own: Sequence[jax.Array]) -> Tree:
         number, share, seed = own
@@ -127,7 +111,7 @@ def _summed(
         return sums, results
 
     zeros = {}
-    for weight, var in whole.items():
+    for weight, (var,) in traced.gradient.terms.items():
         zeros[weight] = zeros_of(var.with_dtype(widened(var.dtype)).aval)
     each = [jnp.atleast_1d(x) for x in (shares.numbers, shares.fractions, shares.seeds)]
     sums, (losses, *aux) = lax.scan(add, zeros, each)

@@ -11,14 +11,12 @@ from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.sizes import size_text
 from optx_safe._base.trees import Tree, is_none, path_name
-from optx_safe._engine import fresh_noise
-from optx_safe._engine.gradient import Gradient
+from optx_safe._engine import passes
 from optx_safe._engine.micro_batches import Batching
 from optx_safe._engine.planner import Planner
 from optx_safe._engine.schedule import Step
-from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._inner.inner import Inner
-from optx_safe._ir import cost, evaluation, rewriting
+from optx_safe._ir import cost, evaluation
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.printing import listing
 from optx_safe._ir.program import Program, Var
@@ -74,7 +72,10 @@ class TracedStep:
         self._traced = loss.differentiated(
             own, arguments, weights, optimizer.differentiated, seed, layouts
         )
-        self._gradient = self._prepared(self._traced)
+        has_one_term = count == 1 and settings.weight is None
+        self._gradient = passes.prepared(
+            self._traced.gradient, self._who, self._traced.fresh_sources, has_one_term
+        )
         self._values: dict[Var, Any] = dict(self._traced.values)
         self._step = self._whole_step(shares, layouts, fingerprints)
 
@@ -96,9 +97,8 @@ class TracedStep:
         return listing(gradient.program, names), listing(self.schedule, names)
 
     def run(self, evaluate: Evaluate = evaluation.evaluate) -> tuple[Tree, Tree, dict[str, Any]]:
-        results = iter(
-            evaluate(self.schedule, *evaluation.read(self.schedule.inputs, self._values))
-        )
+        program = passes.runnable(self.schedule)
+        results = iter(evaluate(program, *evaluation.read(program.inputs, self._values)))
         params = [leaf for _, leaf in self._leaves]
         for i in self._traced.weights:
             params[i] = next(results)
@@ -157,14 +157,6 @@ class TracedStep:
         var = Var(jax.typeof(array))
         self._values[var] = array
         return var
-
-    def _prepared(self, traced: loss.Traced) -> Gradient:
-        program = rewriting.without_replays(rewriting.flattened(traced.gradient.program))
-        gradient = traced.gradient.with_program(rewriting.with_local_refs_hidden(program))
-        gradient = fresh_noise.refreshed(self._who, gradient, traced.fresh_sources)
-        gradient = gradient.with_program(with_wide_sums(gradient.program, gradient.seed))
-        has_one_term = self._settings.count == 1 and self._settings.weight is None
-        return gradient.in_terms(keeps_rounding=has_one_term).with_marked_ends()
 
     def _loss_scale(self, state: Tree) -> jax.Array | None:
         if walk.loss_scales(state):

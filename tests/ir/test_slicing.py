@@ -8,8 +8,8 @@ from jax import lax
 
 from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.rewriting import flattened
+from optx_safe._ir.row_loops import with_a_loop
 from optx_safe._ir.slicing import Axis, Slicing
-from optx_safe._ir.tiling import with_a_loop
 from optx_safe._ir.tracing import trace
 from tests.helpers import assert_close, random_like
 

@@ -1,33 +1,48 @@
 """Having a forward loop keep only its carries, from which the backward one computes the rest."""
 
+from collections.abc import Callable
+
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder
 from optx_safe._ir.loops import Body, In, Out, as_a_stack, body_of, carries, with_body
 from optx_safe._ir.program import SCANNED, Op, Rows, Var, closed
-from optx_safe._ir.pruning import can_run_again, part
-from optx_safe._ir.rewriting import without_replays
+from optx_safe._ir.pruning import can_run_again, part, pruned_op
+from optx_safe._ir.replays import without_replays
 
 
 def with_carries_only(gradient: Gradient) -> Gradient:
+    """For each stack, and each loop with a `jax.checkpoint` round its body, which asks for this."""
+    return _rewritten(gradient, lambda first, second: first.is_stack or _is_checkpointed(second))
+
+
+def with_callbacks_kept(gradient: Gradient) -> Gradient:
+    """A loop with a checkpoint round its body would call back again in the backward half."""
+    if not gradient.program.calls_back:
+        return gradient
+    return _rewritten(gradient, lambda first, second: first.calls_back and _is_checkpointed(second))
+
+
+def _rewritten(gradient: Gradient, is_chosen: Callable[[Op, Op], bool]) -> Gradient:
     ops = list(gradient.program.ops)
     loops = [i for i, op in enumerate(ops) if op.loop]
-    for j in loops:
-        # A `jax.checkpoint` round the body asks for the same.
-        is_checkpointed = any(op.is_replay for op in ops[j].bodies[0].ops)
-        if gradient.cotangents.isdisjoint(ops[j].inputs):
-            continue
-        for i in loops:
-            is_forward = gradient.cotangents.isdisjoint(ops[i].inputs)
-            if is_forward and (ops[i].is_stack or is_checkpointed) and _are_a_pair(ops[i], ops[j]):
+    forward = [i for i in loops if gradient.cotangents.isdisjoint(ops[i].inputs)]
+    for j in sorted(set(loops).difference(forward)):
+        for i in [i for i in forward if is_chosen(ops[i], ops[j])]:
+            if _are_a_pair(ops[i], ops[j]):
                 ops[i], ops[j] = _recomputing(ops[i], ops[j])
     return gradient.with_terms(ops, gradient.terms)
+
+
+def _is_checkpointed(backward: Op) -> bool:
+    return any(op.is_replay for op in backward.bodies[0].ops)
 
 
 def _are_a_pair(forward: Op, backward: Op) -> bool:
     assert forward.loop and backward.loop
     written = {(out.outer, out.how) for out in body_of(forward).outs if isinstance(out.how, Rows)}
     reads_it = any((port.outer, port.rows) in written for port in body_of(backward).ins)
-    return reads_it and forward.loop.turns == backward.loop.turns and can_run_again(forward)
+    has_effects = pruned_op(forward, forward.outputs, with_effects=False).has_effects
+    return reads_it and forward.loop.turns == backward.loop.turns and not has_effects
 
 
 def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
@@ -52,7 +67,6 @@ def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
             arguments.append(given(*port))
     builder = Builder()
     results = builder.inline(forward.bodies[0], arguments)
-    replayed = set(builder.ops)
     for out, result in zip(first.outs, results, strict=False):
         if isinstance(out.how, Rows):
             inner[out.outer, out.how] = result
@@ -61,9 +75,16 @@ def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
     arguments = [port.inner if port in carries(second) else given(*port) for port in second.ins]
     results = builder.inline(backward.bodies[0], arguments)
     body = without_replays(closed(builder.ops, results))
+    kept = set()
+    for original, again in zip(first.ops, body.ops, strict=False):
+        for var, copy in zip(original.outputs, again.outputs, strict=True):
+            if original.calls_back:  # Its results are stacked too.
+                first.outs.append(Out(var.stacked(forward.loop.turns), var, SCANNED))
+                ins.append(In(first.outs[-1].outer, copy, SCANNED))
+                kept.add(copy)
     # The forward body has printed already.
-    effects = [op for op in body.ops[len(replayed) :] if op.has_effects]
-    body = part(body, body.outputs, effects=effects)
+    effects = [op for op in body.ops[len(first.ops) :] if op.has_effects]
+    body = part(body, body.outputs, kept.__contains__, effects)
     outs = [out._replace(inner=var) for out, var in zip(second.outs, body.outputs, strict=True)]
     ops = [op.replace(is_replay=False) for op in body.ops]
     backward = with_body(backward, Body(ins, ops, outs))

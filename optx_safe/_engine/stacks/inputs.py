@@ -1,18 +1,17 @@
 """Moving into a stack what JAX computes from all its layers at once, before or beside it."""
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator
 
 from optx_safe._base.dtypes import is_half
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder, reshaping
-from optx_safe._ir.loops import Body, In, Out, body_of, carries, with_body
-from optx_safe._ir.program import SMALL, Program, Var
+from optx_safe._ir.loops import Body, In, body_of, carries, with_body
+from optx_safe._ir.program import SMALL, Op, Program, Var
 from optx_safe._ir.pruning import part
 from optx_safe._ir.rewriting import in_order
+from optx_safe._ir.row_loops import Turn
 from optx_safe._ir.rules import rule_of
-from optx_safe._ir.slicing import Axis, Slicing, Tile, first_row, first_rows
+from optx_safe._ir.slicing import Axis, Slicing
 
 
 def with_views_inside(gradient: Gradient) -> Gradient:
@@ -26,20 +25,15 @@ def with_views_inside(gradient: Gradient) -> Gradient:
     ops = []
     for op in program.ops:
         if op.is_stack and op.loop:
-            body = body_of(op)
-            starts = first_rows(first_row(), 1, op.loop.turns)
-            tile = Tile(Slicing(program, op.loop.turns, is_view), 1, starts.inner)
-            largest = max((port.inner.size for port in carries(body)), default=0)
-            kept = []
+            body, kept = body_of(op), []
+            turn = Turn(Slicing(program, op.loop.turns, is_view))
+            large = max([SMALL, *(port.inner.size for port in carries(body))])
             for port in body.ins:
                 if port.rows and not port.outer.is_sharded(0):
-                    tile.add(reshaping(tile.of(port.outer, Axis(0)), port.inner))
-                elif port in carries(body) or not _compute(
-                    port, program, tile, max(largest, SMALL)
-                ):
+                    turn.add(reshaping(turn.of(port.outer, Axis(0)), port.inner))
+                elif port in carries(body) or not _compute(port, program, turn, large):
                     kept.append(port)
-            ins = [*kept, *tile.ins(1), starts]
-            op = with_body(op, Body(ins, [*tile.ops, *body.ops], body.outs))
+            op = with_body(op, Body(kept, [], []).then(turn.body).then(body._replace(ins=[])))
         ops.append(op)
     return gradient.with_terms(ops, gradient.terms)
 
@@ -62,38 +56,46 @@ def _compute(port: In, program: Program, builder: Builder, large: int) -> bool:
     return True
 
 
-def with_totals_inside(gradient: Gradient, outputs: Sequence[Var]) -> Gradient:
-    """Has a forward stack add up an L2 term of its weights. A CPU would square them whole."""
-    program = gradient.program
-    op = program.maker_of_any(outputs)
-    assert op.loop
-    body, sooner = body_of(op), program.sources(op.inputs)
+def with_totals_inside(gradient: Gradient) -> Gradient:
+    """Has each forward stack add up an L2 term of its weights. A CPU would square them whole."""
+    for op in gradient.stacks(backward=False):
+        gradient = _with_totals_inside(gradient, gradient.program.maker_of_any(op.outputs))
+    return gradient
+
+
+def _with_totals_inside(gradient: Gradient, stack: Op) -> Gradient:
+    assert stack.loop
+    program, body, moved = gradient.program, body_of(stack), set()
+    sooner = program.sources(stack.inputs)
     layered = {(port.outer, port.rows) for port in body.ins if port.outer in gradient.weights}
-    slicing = Slicing(program, op.loop.turns, lambda var: _is_fused(var, program))
-    starts, moved = first_rows(first_row(), 1, op.loop.turns), set()
-    for total in program.ops:
-        if total.name != "reduce_sum" or total.outputs[0].shape or total.outputs[0] in sooner:
-            continue
-        (view,), (result,) = total.inputs, total.outputs
-        for axis in np.flatnonzero(np.equal(view.shape, op.loop.turns)).tolist():
-            tile = Tile(slicing, 1, starts.inner)
-            (term,) = tile.add(
-                total.replace(inputs=[tile.of(view, Axis(axis))], outputs=[result.fresh()])
-            )
-            reads = {(port.outer, port.rows) for port in tile.ins(1)}
-            if (
-                reads
-                and reads <= layered
-                and len(reads) == len(tile.reads)
-                and not is_half(result.dtype)
-            ):
-                body.ins.extend([*tile.ins(1), starts])
-                body.ops.extend(tile.ops)
-                body.outs.append(Out(result, term, "sum"))
+    slicing = Slicing(program, stack.loop.turns, lambda var: _is_fused(var, program))
+    for total in filter(_is_a_total, program.ops):
+        turns = () if total.outputs[0] in sooner else _ways_to_add_up(total, slicing)
+        for turn in turns:
+            reads = {(port.outer, port.rows) for port in turn.rows_read}
+            if reads and reads <= layered and len(reads) == len(turn.reads):
+                body = body.then(turn.body)
                 moved.add(total)
                 break
-    ops = [with_body(op, body) if old is op else old for old in program.ops if old not in moved]
-    return gradient.with_terms(in_order(ops), gradient.terms) if moved else gradient
+    if not moved:
+        return gradient
+    ops = [with_body(op, body) if op is stack else op for op in program.ops if op not in moved]
+    return gradient.with_terms(in_order(ops), gradient.terms)
+
+
+def _is_a_total(op: Op) -> bool:
+    return op.name == "reduce_sum" and not op.outputs[0].shape and not is_half(op.outputs[0].dtype)
+
+
+def _ways_to_add_up(total: Op, slicing: Slicing) -> Iterator[Turn]:
+    """One for each axis that may be that of the layers."""
+    (view,), (result,) = total.inputs, total.outputs
+    for axis, length in enumerate(view.shape):
+        if length == slicing.length and not view.is_sharded(axis):
+            turn = Turn(slicing)
+            own = total.replace(inputs=[turn.of(view, Axis(axis))], outputs=[result.fresh()])
+            turn.hand_out(result, turn.add(own)[0], "sum")
+            yield turn
 
 
 def _is_fused(var: Var, program: Program) -> bool:
