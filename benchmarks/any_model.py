@@ -105,7 +105,7 @@ def direct_bytes(step: Any, arguments: Any, sharding: Any, **options: Any) -> tu
     The peak is the most that is alive between two calls, plus that call's own peak.
     """
     prepared = step._direct.prepared(*arguments[:3], arguments[3:], {})
-    calls, successors = prepared.calls, prepared.successors
+    calls, successors = prepared.calls, prepared.calls.successors
     alive, peak = {var: var.nbytes for var in calls.inputs}, 0
     borrowed = set(calls.inputs) - set(successors)
     extra: dict[Any, int] = {}

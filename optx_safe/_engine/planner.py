@@ -44,6 +44,7 @@ class Planner:
     def __init__(self, gradient: Gradient, step: Step, arguments: int, memory: int | None) -> None:
         self._memory = memory
         self._step, self._arguments, self._count = step, arguments, step.batching.count
+        self._update = step.update(False)
         self._plain, self._stacked = gradient, passes.in_stacks(gradient)
         self._gradient_bytes = sum(map(gradient_bytes, gradient.terms))
         self._tile = max(_SMALLEST_TILE, arguments // (4 * _TILES_IN_THE_ARGUMENTS))
@@ -111,13 +112,13 @@ class Planner:
     ) -> Iterator[Choice]:
         """Here the cutter's estimate is too rough, and gradients cost less than a second pass."""
         choices = [self._choice(self._forward, cuts, None) for cuts in others]
-        if self._step.update.passes > 1:
+        if self._update.passes > 1:
             choices = [choice._replace(first_held=0) for choice in (first, *choices)]
         yield from choices
         yield self._leanest().schedule.choice._replace(tiles=None)  # A loop may spare nothing.
 
     def _with_tables_in_blocks(self, gradient: Gradient) -> Gradient:
-        update, makers = self._step.update, gradient.program.makers
+        update, makers = self._update, gradient.program.makers
         large = max(self._tile, _TABLE_SHARE * sum(weight.size for weight in gradient.weights))
         for table, terms in gradient.terms.items():
             job = update.job(table, update.passes - 1)
@@ -134,7 +135,7 @@ class Planner:
     def _fast_choices(self) -> Iterator[Choice]:
         """First they hold gradients, which spares passes. Then they keep residuals too."""
         leanest = self._leanest().schedule.choice
-        if self._step.update.passes > 1 and len(leanest.groups) > 1:
+        if self._update.passes > 1 and len(leanest.groups) > 1:
             for first_held in self._places_to_hold_from(leanest):
                 choice = leanest._replace(first_held=first_held)
                 if self._has_room_for(sum(map(gradient_bytes, held_weights(choice)))):

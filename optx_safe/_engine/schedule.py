@@ -5,7 +5,7 @@ its job as soon as its gradient is complete. The schedule is a program like any 
 which the cost model counts, `evaluation` runs and the report shows.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from optx_safe._engine import passes, rows
@@ -28,7 +28,7 @@ _NO_ROWS = "all layers of the stack share it"
 class Step(NamedTuple):
     """What all schedules of one step have in common."""
 
-    update: Update
+    update: Callable[[bool], Update]  # For a schedule that holds all gradients, or for another.
     losses: Var  # The input of the update that stands for the loss of each micro-batch.
     batching: Batching
     batched: Mapping[Var, Var]  # From a micro-batch's own scalars to the inputs with those of all.
@@ -72,7 +72,8 @@ def held_weights(choice: Choice) -> set[Var]:
 
 class _Writer:
     def __init__(self, step: Step, choice: Choice) -> None:
-        self._step, self._choice, self._update = step, choice, step.update
+        self._step, self._choice = step, choice
+        self._update = step.update(choice.first_held == 0)
         self._pieces, self._gradient = choice.pieces, choice.pieces.gradient
         self._scope = Scope(step.batching, step.fingerprints)
         for var, for_all in step.batched.items():

@@ -105,6 +105,8 @@ class SittingOut:
                 return leaf
             zeros = jnp.zeros_like(like, leaf.grad_dtype)
             leaf = dataclasses.replace(leaf, grad=zeros, shape=zeros.shape)
+            if leaf.param is None and self._step.has_params:  # Equinox hides it there too.
+                return dataclasses.replace(leaf, param=zeros.astype(leaf.dtype))
         # A function among the keywords, as for a line search, may evaluate the weights.
         if leaf.param is None or any(map(callable, self._step.keywords.values())):
             return leaf

@@ -5,8 +5,8 @@ is freed after its last use, or gives its buffer to a result of that operation.
 """
 
 import collections
+import contextlib
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,19 +25,21 @@ class _Kind:
     """Stands for all operations that are equal. The traces of the others can then be freed."""
 
     op: Op
+    may_raise: bool  # Whether it runs the user's Python.
     jitted: dict[Hashable, Callable[..., Sequence[Any]]] = dataclasses.field(default_factory=dict)
 
     def compiled(self, donate: Sequence[int], shardings: Sequence[Any]) -> Callable[..., Any]:
         def task(*inputs: Any) -> tuple[Any, ...]:
-            if inputs and not any(
-                map(is_traced, inputs)
-            ):  # JAX is looking for the source of a NaN.
+            seeks_a_nan = inputs and not any(map(is_traced, inputs))  # For `jax.debug_nans`.
+            if seeks_a_nan:
                 return tuple(one_by_one(with_its_bodies(self.op), *inputs))
             return tuple(run(self.op, *inputs))
 
         if (donate, shardings) not in self.jitted:
             layout: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
-            self.jitted[donate, shardings] = jax.jit(task, donate_argnums=donate, **layout)
+            # Even an argument that it does not read says on which devices it runs.
+            jitted = jax.jit(task, donate_argnums=donate, keep_unused=True, **layout)
+            self.jitted[donate, shardings] = jitted
         return self.jitted[donate, shardings]
 
 
@@ -52,15 +54,19 @@ class Call(NamedTuple):
 
         One that has a successor is given up only for that, so that one of the two always exists.
         """
-        room = collections.Counter((var.shape, var.dtype) for var in self.outputs)
-        positions = []
+        room = collections.Counter(map(_buffer_type, self.outputs))
+        uses, outputs, positions = collections.Counter(self.inputs), set(self.outputs), []
         for i, var in sorted(enumerate(self.inputs), key=lambda pair: pair[1] not in successors):
-            is_free = var in dead and not var.is_ref and self.inputs.count(var) == 1
-            is_free &= var not in successors or successors[var] in self.outputs
-            if is_free and var.shape and room[var.shape, var.dtype]:
-                room[var.shape, var.dtype] -= 1
+            is_free = var in dead and not var.is_ref and uses[var] == 1
+            is_free &= var not in successors or successors[var] in outputs
+            if is_free and var.shape and room[_buffer_type(var)]:
+                room[_buffer_type(var)] -= 1
                 positions.append(i)
         return tuple(sorted(positions))
+
+
+def _buffer_type(var: Var) -> Hashable:
+    return var.shape, var.dtype, var.memory_space
 
 
 class Kinds:
@@ -76,12 +82,31 @@ class Kinds:
         return self._fingerprints.arrays
 
     def of(self, op: Op) -> _Kind:
-        return self._known.setdefault(self._fingerprints.of_op(op), _Kind(op))
+        fingerprint = self._fingerprints.of_op(op)
+        if fingerprint not in self._known:
+            self._known[fingerprint] = _Kind(op, may_raise=with_its_bodies(op).runs_once)
+        return self._known[fingerprint]
+
+
+class Setting(NamedTuple):
+    """How the arguments of one run are placed, and which of them it may use up."""
+
+    platform: str
+    shardings: tuple[tuple[Var, jax.NamedSharding], ...]  # Of those that are on a mesh.
+    donated: frozenset[Var]
+
+
+class _Ready(NamedTuple):
+    call: Call
+    function: Callable[..., Sequence[Any]]
+    replaced: Sequence[Var]  # The inputs that are used up only once the call has succeeded.
 
 
 class CallByCall:
-    def __init__(self, program: Program, kinds: Kinds) -> None:
-        self.inputs, self.outputs = program.inputs, program.outputs
+    """`successors` leads from some inputs to the outputs that take their place and layout."""
+
+    def __init__(self, program: Program, successors: Mapping[Var, Var], kinds: Kinds) -> None:
+        self.inputs, self.outputs, self.successors = program.inputs, program.outputs, successors
         self._computed = set(program.makers)
         ops = program.live(program.outputs, program.effects)
         self.calls = [Call(kinds.of(op), op.inputs, op.outputs, set()) for op in ops]
@@ -89,33 +114,58 @@ class CallByCall:
         for var, position in last.items():
             if position < len(ops):
                 self.calls[position].last_used.add(var)
-        self._constants = [var for var in last if var.value is not None]
+        self.constants = {var: var.value for var in last if var.value is not None}
+        self._runs: dict[Setting, tuple[dict[Var, Any], list[_Ready]]] = {}
 
-    @functools.cached_property
-    def constants(self) -> dict[Var, Any]:
-        """On the device, so that no step has to move them."""
-        found = {}
-        for var in self._constants:
-            is_there = var.is_ref or isinstance(var.value, jax.Array)
-            found[var] = var.value if is_there else jax.device_put(var.value)
-        return found
-
-    def run(
-        self, values: dict[Var, Any], successors: Mapping[Var, Var], shardings: Mapping[Var, Any]
-    ) -> None:
-        """Adds the outputs to `values`, which has the inputs. `shardings` are for some outputs.
-
-        An input may be used up if it has one of the `successors`: the output that takes its place.
-        """
-        values |= self.constants
-        ours = self._computed.union(successors)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Some donated buffers")  # Those sharded otherwise.
-            for call in self.calls:
-                donate = call.reusable(call.last_used & ours, successors)
-                task = call.kind.compiled(donate, tuple(map(shardings.get, call.outputs)))
-                values.update(zip(call.outputs, task(*read(call.inputs, values)), strict=True))
-                if jax.default_backend() == "cpu":  # Calls that wait in its queue take memory.
-                    jax.block_until_ready(read(call.outputs, values))
+    def run(self, values: dict[Var, Any], setting: Setting) -> None:
+        """Adds the outputs to `values`, which has the inputs."""
+        ready = self._runs.get(setting)
+        with contextlib.ExitStack() as stack:
+            if ready is None and setting.shardings:
+                # Only while it compiles: each change of the filters makes old warnings show again.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Some donated buffers")  # Sharded otherwise.
+            constants, calls = ready or (self._placed_constants(setting), self._ready(setting))
+            values |= constants
+            for call, function, replaced in calls:
+                results = function(*read(call.inputs, values))
+                # On a CPU, calls that wait in the queue take memory.
+                if call.kind.may_raise or setting.platform == "cpu":
+                    jax.block_until_ready(results)
+                values.update(zip(call.outputs, results, strict=True))
+                for var in replaced:
+                    values[var].delete()
                 for var in call.last_used:
                     values.pop(var, None)
+        self._runs[setting] = constants, calls
+
+    def _placed_constants(self, setting: Setting) -> dict[Var, Any]:
+        """On the devices, so that no step has to move them."""
+        placed = {}
+        for var, value in self.constants.items():
+            is_there = var.is_ref or (isinstance(value, jax.Array) and value.committed)
+            placed[var] = value if is_there else jax.device_put(value, _everywhere(setting, var))
+        return placed
+
+    def _ready(self, setting: Setting) -> list[_Ready]:
+        successors = {old: self.successors[old] for old in setting.donated}
+        shardings = {self.successors.get(old): sharding for old, sharding in setting.shardings}
+        ours, found = self._computed.union(successors), []
+        for call in self.calls:
+            donate, replaced = call.reusable(call.last_used & ours, successors), []
+            if call.kind.may_raise:  # A call that fails loses what it was donated.
+                replaced = [call.inputs[i] for i in donate if call.inputs[i] in successors]
+                donate = tuple(i for i in donate if call.inputs[i] not in successors)
+            layouts = [shardings.get(var) for var in call.outputs]
+            if not call.inputs:  # It would run on the default device.
+                layouts = [_everywhere(setting, var) for var in call.outputs]
+            found.append(_Ready(call, call.kind.compiled(donate, tuple(layouts)), replaced))
+        return found
+
+
+def _everywhere(setting: Setting, var: Var) -> jax.NamedSharding | None:
+    """A copy on each device of the arguments' mesh, unless the type of `var` has a sharding."""
+    if not setting.shardings:
+        return None
+    mesh, own = setting.shardings[0][1].mesh, var.aval.sharding
+    return jax.NamedSharding(mesh, jax.P() if own.mesh.empty else own.spec)

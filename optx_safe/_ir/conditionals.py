@@ -4,6 +4,7 @@ JAX turns a `cond` into a pair on one index. The first hands its residuals to th
 """
 
 from optx_safe._ir.building import Builder, renamed
+from optx_safe._ir.platforms import depends_on_the_platform
 from optx_safe._ir.program import Op, Program, Var
 from optx_safe._ir.pruning import can_run_again, pruned_op, without_dead_code
 from optx_safe._ir.rewriting import with_bodies
@@ -25,7 +26,7 @@ def without_large_residuals(program: Program, large: int) -> Program:
 def _are_a_pair(forward: Op, backward: Op) -> bool:
     if not rule_of(forward).control == rule_of(backward).control == "cond":
         return False
-    if forward.params.get("branches_platforms"):  # `slicing` follows rows through those.
+    if depends_on_the_platform(forward):  # `slicing` follows rows through those.
         return False
     is_alike = len(forward.bodies) == len(backward.bodies)
     return is_alike and forward.inputs[0] is backward.inputs[0] and can_run_again(forward)

@@ -40,6 +40,8 @@ def work(program: Program) -> Work:
 
 def device_bytes(var: Var) -> int:
     """On one device of an explicit mesh."""
+    if var.memory_space == jax.memory.Space.Host:
+        return 0
     if not var.nbytes or var.is_ref:
         return var.nbytes
     sharding = var.aval.sharding

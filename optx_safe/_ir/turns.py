@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from optx_safe._ir import contexts, fences
+from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.program import Op, Reduction, Rows, Var
 from optx_safe._ir.zeros import zeros_of
 
@@ -124,15 +125,16 @@ def _neutral(var: Var, reduction: Reduction | None) -> jax.Array:
     return jnp.full_like(zeros, reduce(jnp.zeros(0, var.dtype), [0]))
 
 
-def widens_to_slice(var: Var | jax.Array) -> bool:
+def widens_to_slice(var: Var) -> bool:
     """These CPU compilers widen a whole bfloat16 array to slice it. A copy as integers is less."""
-    is_old = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-    return is_old and var.dtype == jnp.bfloat16
+    is_old = jax.__version_info__ < (0, 11)
+    return is_old and var.dtype == jnp.bfloat16 and platform_of([var]) == "cpu"
 
 
 def _sliceable(array: Any) -> jax.Array:
     array = jnp.asarray(array) if not hasattr(array, "dtype") else array
-    return lax.bitcast_convert_type(array, jnp.uint16) if widens_to_slice(array) else array
+    widens = widens_to_slice(Var(jax.typeof(array)))
+    return lax.bitcast_convert_type(array, jnp.uint16) if widens else array
 
 
 def _restored(array: Any, var: Var) -> jax.Array:

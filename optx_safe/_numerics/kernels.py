@@ -11,6 +11,7 @@ from jax import lax
 
 from optx_safe._base.dtypes import is_traced, is_trainable, widened
 from optx_safe._base.trees import Tree
+from optx_safe._ir import platforms
 from optx_safe._numerics.devices import full_of_type
 
 
@@ -44,7 +45,7 @@ def apart_on_gpu(values: Tree) -> Tree:
     On the CPU a barrier would cost temporaries.
     """
     barrier = lax.optimization_barrier
-    return lax.platform_dependent(values, cuda=barrier, rocm=barrier, default=lambda same: same)
+    return platforms.tuned(values, cuda=barrier, rocm=barrier, default=lambda same: same)
 
 
 def count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
@@ -95,6 +96,6 @@ def _cond(condition: jax.Array, busy: Any, idle: Callable[[Tree], Tree], operand
     def on_gpu(operand: Tree) -> Tree:
         return lax.cond(~condition, idle, busy, operand)
 
-    return lax.platform_dependent(
+    return platforms.tuned(
         operand, cuda=on_gpu, rocm=on_gpu, default=lambda x: lax.cond(condition, busy, idle, x)
     )

@@ -1,4 +1,7 @@
-"""Deciding whether a step is written, before any of it is."""
+"""Deciding whether a step is written, before any of it is.
+
+One verdict holds for all that the step writes. So its result is the ordinary step's, or nothing.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,12 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.trees import Tree
-from optx_safe._ir.program import SMALL, Var
+from optx_safe._ir.program import Var
 from optx_safe._numerics import devices, norms
 from optx_safe._numerics.devices import Axes
 from optx_safe._training import finite
 from optx_safe._training.leaf_inliner import LeafInliner
 from optx_safe._training.optimizer import Optimizer
+from optx_safe._training.trials import Trials
 
 Changes = dict[Var, Var]  # From the optimizer's variable for an old array to its new value.
 Skips = tuple[int, ...]  # The numbers of the skipping wrappers that a leaf lies inside.
@@ -29,45 +33,54 @@ class Check:
         old: Mapping[Var, Var],
         changes: Mapping[int | None, Changes],
     ) -> None:
-        self._builder, self._optimizer, self._old, self._changes = builder, optimizer, old, changes
+        self._builder, self._optimizer, self._old = builder, optimizer, old
+        self._shared = changes[None]
+        self._leaves = {leaf: own for leaf, own in changes.items() if leaf is not None}
         self._new = {array: new for own in changes.values() for array, new in own.items()}
         self._counts = {var for skip in optimizer.skips for var in skip.counts}
         # All of these must hold, except for leaves that a wrapper has skipped.
         self._general_flags: list[Var] = []
-        self._flags: dict[Skips, list[Var]] = {}
-        for leaf in changes:
-            if leaf is not None:
-                self._flags[self._skips_round(leaf)] = []
+        self._flags: dict[Skips, list[Var]] = {self._skips_round(i): [] for i in self._leaves}
         self._is_checking = False
-        self._checked: set[Var] = set()
 
-    def for_finiteness(self, loss: Var, squares: Mapping[int, Var], clips: bool) -> None:
-        """Checks the loss, the gradients, and each new value that takes no further pass to know."""
+    def for_finite_gradients(self, loss: Var, squares: Mapping[int, Var], clips: bool) -> None:
         builder, self._is_checking = self._builder, True
         # An optimizer that removes NaNs is judged by its result, unless our own clip comes first.
         judged = squares.keys() - (() if clips else self._optimizer.leaves.without_nans)
         if judged or not squares:
             self._general_flags.append(builder.apply(jnp.isfinite, loss))
+        for leaf in sorted(judged.intersection(self._leaves)):
+            flag = builder.apply(_has_a_finite_norm, squares[leaf])
+            self._flags[self._skips_round(leaf)].append(flag)
 
-        for leaf, own in self._changes.items():
-            if leaf is None:
-                # A statistic of the step itself, such as a logged norm, is known too late.
-                early = [x for x, new in own.items() if builder.ownership.pass_of(new) <= 1]
-                self._general_flags.append(self._stay_finite(sorted(set(early) - self._counts)))
-                continue
-            flags = self._flags[self._skips_round(leaf)]
-            if leaf in judged:
-                flags.append(builder.apply(_has_a_finite_norm, squares[leaf]))
-            # The gradient of a small leaf is held from the first pass on.
-            is_small = self._optimizer.ends.weights[leaf].size <= SMALL
-            if is_small or not any(map(builder.ownership.pass_of, own.values())):
-                flags.append(self._stay_finite(list(own)))
+    def for_finite_results(self, grads: Mapping[int, Var], trials: Trials | None) -> None:
+        """Without `trials`, it waits for new values that the first pass cannot know."""
+        pass_of = self._builder.ownership.pass_of
+        tried: dict[tuple[Skips, tuple[Var, ...]], list[Var]] = {}
+        for leaf, own in self._leaves.items():
+            skips, weight = self._skips_round(leaf), self._old[self._optimizer.ends.weights[leaf]]
+            if trials is None or not any(map(pass_of, own.values())):
+                self._flags[skips].append(self._stay_finite(own))
+            elif trial := trials.of(weight, grads.get(leaf), list(own.values())):
+                flag = self._stay_finite(dict(zip(own, trial.values, strict=True)))
+                tried.setdefault((skips, trial.guessed), []).append(flag)
+        for (skips, guessed), flags in tried.items():
+            assert trials is not None
+            self._flags[skips].append(trials.passed(flags, guessed))
+
+        # A statistic of the step itself, such as a logged norm, is known too late.
+        writing = max([1, *(pass_of(new) for own in self._leaves.values() for new in own.values())])
+        shared = {array: new for array, new in self._shared.items() if array not in self._counts}
+        early = {array: new for array, new in shared.items() if pass_of(new) <= writing}
+        self._general_flags.append(self._stay_finite(early))
 
     def written(self, has_weight: Var | None, axes: Axes) -> tuple[Changes, Var]:
         """What the step writes, and whether it is skipped."""
         builder, old, new = self._builder, self._old, self._new
-        totals = [skip.total for skip in self._optimizer.skips]
-        has_skipped = [builder.apply(lax.gt, new[total], old[total]) for total in totals]
+        has_skipped = []
+        for skip in self._optimizer.skips:
+            totals = map(builder.on_device, (new[skip.total], old[skip.total]))
+            has_skipped.append(builder.apply(lax.gt, *totals))
         verdict = functools.partial(_verdict, axes)
         commits, keeps_counts = builder.join(
             verdict, self._flags, self._general_flags, has_skipped, has_weight
@@ -80,25 +93,20 @@ class Check:
 
         written = {}
         for array in new:
-            if array in self._counts:
-                written[array] = builder.apply(finite.written, keeps_counts, old[array], new[array])
-            elif array in self._checked or not self._is_checking:
-                written[array] = builder.apply(finite.written, commits, old[array], new[array])
-            else:
-                pair = self._pair(array)
-                written[array] = builder.apply(finite.written_where_finite, commits, *pair)
+            flag = keeps_counts if array in self._counts else commits
+            written[array] = builder.select(flag, old[array], new[array])
         return written, skipped
 
     def _skips_round(self, leaf: int) -> Skips:
         return tuple(i for i, skip in enumerate(self._optimizer.skips) if leaf in skip.leaves)
 
-    def _stay_finite(self, arrays: Sequence[Var]) -> Var:
-        self._checked.update(arrays)
-        return self._builder.apply(finite.all_stay_finite, [*map(self._pair, arrays)])
+    def _stay_finite(self, new: Changes) -> Var:
+        pairs = jax.tree.map(self._builder.on_device, [self._pair(array, new) for array in new])
+        return self._builder.apply(finite.all_stay_finite, pairs)
 
-    def _pair(self, array: Var) -> Tree:
+    def _pair(self, array: Var, new: Changes) -> Tree:
         """Its old and its new value, each with its header if it holds codes."""
-        old, new = self._old, self._new
+        old = self._old
         if (header := self._optimizer.headers.get(array)) is None:
             return (old[array], None), (new[array], None)
         return (old[array], old[header]), (new[array], new.get(header, old[header]))

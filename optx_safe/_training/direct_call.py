@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ import jax
 
 from optx_safe._base.dtypes import is_traced
 from optx_safe._base.trees import Tree, TreeDef, flatten
-from optx_safe._ir.call_by_call import CallByCall, Kinds
+from optx_safe._ir import platforms
+from optx_safe._ir.call_by_call import CallByCall, Kinds, Setting
 from optx_safe._ir.program import Var
 from optx_safe._ir.tracing import trace
 from optx_safe._training import forms, interrupts, leaves
+from optx_safe._training.failures import hand_back
 from optx_safe._training.forms import Form
 
 _BATCH = 2  # Its position among the arguments, after the parameters and the state.
@@ -24,7 +27,6 @@ _BATCH = 2  # Its position among the arguments, after the parameters and the sta
 class Prepared:
     calls: CallByCall
     result: Form
-    successors: Mapping[Var, Var]  # From each weight and each array of state to its new value.
 
 
 class DirectCall:
@@ -40,43 +42,46 @@ class DirectCall:
         self._kinds = Kinds()
         self._needed_values: dict[TreeDef, set[int]] = collections.defaultdict(set)
         # `jit` knows best when to trace again. This one compiles nothing, and returns the trace.
-        self._prepare_once = jax.jit(self._prepare, static_argnums=0)
+        self._prepare_once = jax.jit(self._prepare, static_argnums=(0, 1))
 
     def __call__(self, *arguments: Tree) -> Tree:
-        prepared, form, arrays = self._with_numbers_traced(self._prepare_once, arguments)
+        platform = platforms.platform_of_arrays(jax.tree.leaves(arguments))
+        prepare = functools.partial(self._prepare_once, platform)
+        prepared, form, arrays = self._with_numbers_traced(prepare, arguments)
         calls = prepared.calls
         given = dict(zip(calls.inputs, arrays, strict=True))
-        shardings = {}
-        for old, new in prepared.successors.items():
-            if isinstance(sharding := getattr(given[old], "sharding", None), jax.NamedSharding):
-                shardings[new] = sharding
-        successors = self._not_in_use_elsewhere(prepared, given) if self._donate else {}
+        shardings = [(var, getattr(array, "sharding", None)) for var, array in given.items()]
+        on_a_mesh = tuple(
+            (var, own) for var, own in shardings if isinstance(own, jax.NamedSharding)
+        )
+        donated = self._not_in_use_elsewhere(calls, given) if self._donate else frozenset()
 
         def has_used_any_up() -> bool:
-            return any(given[old].is_deleted() for old in successors)
+            return any(given[old].is_deleted() for old in donated)
 
         values = dict(given)
         with interrupts.held_back(while_=has_used_any_up):
             try:
-                calls.run(values, successors, shardings)
+                calls.run(values, Setting(platform, on_a_mesh, donated))
             except BaseException as error:
                 if has_used_any_up():
-                    now = [values.get(prepared.successors.get(x, x), given[x]) for x in given]
-                    self._hand_back(error, *form.filled(now)[:_BATCH])
+                    now = [(values.get(calls.successors.get(x)), given[x]) for x in given]
+                    hand_back(self._who, error, form, now)
                 raise
             return prepared.result.filled([values.get(var, var.value) for var in calls.outputs])
 
     def prepared(self, *arguments: Tree) -> Prepared:
         """The arguments may be shapes."""
+        platform = platforms.platform_of_arrays(jax.tree.leaves(arguments))
         return self.abstractly(
-            lambda *own: self._prepare(*forms.split(own, _traced(own))), arguments
+            lambda *own: self._prepare(platform, *forms.split(own, _traced(own))), arguments
         )
 
     def abstractly(self, function: Callable[..., Any], arguments: Tree) -> Any:
         """What `function` returns while it is traced, for arguments that may be shapes."""
-        return self._with_numbers_traced(
-            lambda form, arrays: _while_traced(function, form, arrays), arguments
-        )[0]
+        with platforms.assumed(platforms.platform_of_arrays(jax.tree.leaves(arguments))):
+            traced = functools.partial(_while_traced, function)
+            return self._with_numbers_traced(traced, arguments)[0]
 
     def _with_numbers_traced(
         self, function: Callable[[Form, list[Any]], Any], arguments: Tree
@@ -107,7 +112,7 @@ class DirectCall:
                 needed.remove(i)
         return needed
 
-    def _prepare(self, form: Form, arrays: list[Any]) -> Prepared:
+    def _prepare(self, platform: str, form: Form, arrays: list[Any]) -> Prepared:
         results = []
 
         def flat(arrays: list[Any]) -> list[Any]:
@@ -116,32 +121,22 @@ class DirectCall:
             results.append(own)
             return arrays
 
-        program, outputs = trace(flat, arrays, is_shallow=True)
+        with platforms.assumed(platform):
+            program, outputs = trace(flat, arrays, is_shallow=True)
         old = flatten(form.filled(program.inputs)[:_BATCH])[0]
         new = flatten(results[0].filled(outputs)[:_BATCH])[0]
         successors = {a: b for a, b in zip(old, new, strict=True) if isinstance(a, Var)}
-        return Prepared(CallByCall(program, self._kinds), results[0], successors)
+        return Prepared(CallByCall(program, successors, self._kinds), results[0])
 
-    def _not_in_use_elsewhere(self, prepared: Prepared, given: Mapping[Var, Any]) -> dict[Var, Var]:
+    def _not_in_use_elsewhere(self, calls: CallByCall, given: Mapping[Var, Any]) -> frozenset[Var]:
         """An array may be passed twice, or share its buffer with one that the loss closed over."""
-        constants = [*prepared.calls.constants.values(), *self._kinds.constants]
+        constants = [*calls.constants.values(), *self._kinds.constants]
         buffers = {var: list(_buffers([array])) for var, array in given.items()}
         uses = collections.Counter(_buffers(constants))
         for own in buffers.values():
             uses.update(own)
-        found = {}
-        for old, new in prepared.successors.items():
-            if buffers[old] and all(uses[buffer] == 1 for buffer in buffers[old]):
-                found[old] = new
-        return found
-
-    def _hand_back(self, error: BaseException, params: Tree, state: Tree) -> None:
-        vars(error).update(params=params, state=state)
-        error.add_note(
-            f"{self._who}: the step had used up some of its arguments when it failed. "
-            "The weights and the state are in this exception's `params` and `state`. "
-            "Some leaves have taken the step."
-        )
+        owned = (old for old in calls.successors if buffers[old])
+        return frozenset(old for old in owned if all(uses[buffer] == 1 for buffer in buffers[old]))
 
 
 def is_under_a_transformation(arguments: Tree) -> bool:

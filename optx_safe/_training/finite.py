@@ -1,4 +1,4 @@
-"""Telling whether a step would write something that is not finite, and writing only what is."""
+"""Telling whether a step would write something that is not finite."""
 
 import functools
 from collections.abc import Sequence
@@ -31,13 +31,3 @@ def _stays_finite(old: Stored, new: Stored) -> jax.Array:
 def all_stay_finite(pairs: Sequence[tuple[Stored, Stored]]) -> jax.Array:
     flags = [jnp.all(_stays_finite(old, new)) for old, new in pairs]
     return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
-
-
-@jax.jit
-def written(commits: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    return jnp.where(commits, new, old)
-
-
-@jax.jit
-def written_where_finite(commits: jax.Array, old: Stored, new: Stored) -> jax.Array:
-    return jnp.where(commits & _stays_finite(old, new), new[0], old[0])

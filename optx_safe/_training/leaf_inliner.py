@@ -1,5 +1,6 @@
 """Opening the operations of an update that take several leaves, so that each leaf can go alone."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -7,10 +8,11 @@ from jax import lax
 
 from optx_safe._base.trees import Tree
 from optx_safe._engine.update import Ownership
-from optx_safe._ir.platforms import branch_for, platform_of
-from optx_safe._ir.program import Op, Program, Var, closed
-from optx_safe._ir.rewriting import Inliner
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir import contexts, platforms
+from optx_safe._ir.building import Builder
+from optx_safe._ir.program import Op, Program, Var, all_ops, closed
+from optx_safe._ir.rewriting import Inliner, with_bodies
+from optx_safe._ir.rules import has_a_rule, rule_of
 from optx_safe._ir.tracing import trace
 
 
@@ -20,12 +22,15 @@ class LeafInliner(Inliner):
     def __init__(self, ownership: Ownership) -> None:
         super().__init__()
         self.ownership = ownership
-        self._conditions: list[tuple[Var, int]] = []  # Of the branches that are being opened.
+        self._branches: list[tuple[Op, int]] = []  # Of the conditionals that are being opened.
+        self._on_device: dict[Var, Var] = {}
 
     def add(self, op: Op) -> Sequence[Var]:
-        if op.has_effects:
-            for index, branch in self._conditions:
-                op = self._only_if(index, branch, op)
+        for cond, branch in self._branches:
+            if op.runs_once or (platforms.depends_on_the_platform(cond) and _may_not_lower(op)):
+                op = _only_in(cond, branch, op)
+        if op.name == "device_put" and op.inputs[0].memory_space == contexts.DEVICE:
+            self._on_device[op.outputs[0]] = op.inputs[0]
         self.ownership.see(op)
         return super().add(op)
 
@@ -38,45 +43,70 @@ class LeafInliner(Inliner):
         self.ops.append(call)
         return jax.tree.structure(result).unflatten(outputs)
 
+    def on_device(self, var: Var) -> Var:
+        """State may live in the host's memory, where nothing is computed."""
+        if var.memory_space == contexts.DEVICE:
+            return var
+        if var not in self._on_device:
+            self._on_device[var] = self._moved_to(contexts.DEVICE, var)
+        return self._on_device[var]
+
+    def select(self, index: Var, *options: Var) -> Var:
+        """The result lives where the first option does."""
+        chosen = self.apply(_selected, index, *map(self.on_device, options))
+        return self._moved_to(options[0].memory_space, chosen)
+
     def opens(self, call: Op) -> bool:
         # A scalar may be a count, or go into a sum over the leaves.
         has_a_scalar = any(not var.shape for var in call.outputs)
-        return has_a_scalar or call.has_effects or len(self.ownership.owners_in(call)) > 1
+        return has_a_scalar or call.runs_once or len(self.ownership.owners_in(call)) > 1
 
     def expand(self, op: Op) -> Sequence[Var]:
         rule = rule_of(op)
         if rule.is_pairwise and len(op.inputs) > 1:
             return self.pair_by_pair(op)
-        if rule.control == "cond" and len(self.ownership.owners_in(op)) > 1 and _can_open(op):
-            return self._as_selects(op)
-        return super().expand(op)
+        if rule.control != "cond" or len(self.ownership.owners_in(op)) <= 1:
+            return super().expand(op)
+        body = platforms.branch_for(op, platforms.platform_of(op.inputs))
+        if body and platforms.is_tuned(op):
+            return self.inline(body, op.inputs[1:], op)
+        return self._as_selects(op)
 
     def _as_selects(self, cond: Op) -> Sequence[Var]:
-        """Every branch is computed, as under `vmap`. That costs little, since skips are rare."""
+        """Every branch is computed, as under `vmap`. That costs little, since skips are rare.
+
+        The index of a platform is a constant, so XLA drops the other platforms' branches.
+        """
         index, *operands = cond.inputs
-        if body := branch_for(cond, platform_of(operands)):
-            return self.inline(body, operands, cond)
         options = []
         for branch, body in enumerate(cond.bodies):
-            self._conditions.append((index, branch))
+            self._branches.append((cond, branch))
             options.append(self.inline(body, operands, cond))
-            self._conditions.pop()
-        results = []
-        for own in zip(*options, strict=True):
-            results.append(own[0] if len(set(own)) == 1 else self.apply(lax.select_n, index, *own))
-        return results
+            self._branches.pop()
+        each = zip(*options, strict=True)
+        return [own[0] if len(set(own)) == 1 else self.select(index, *own) for own in each]
 
-    def _only_if(self, index: Var, branch: int, effect: Op) -> Op:
-        busy = closed([effect], [])
-        idle = Program(busy.inputs, [], [])
-        is_taken = self.apply(lambda index: (index == branch).astype(index.dtype), index)
-        return Op("cond", [is_taken, *busy.inputs], [], bodies=[idle, busy])
+    def _moved_to(self, space: jax.memory.Space, var: Var) -> Var:
+        if var.memory_space == space:
+            return var
+        return self.apply(functools.partial(contexts.moved_to, space), var)
 
 
-def _can_open(cond: Op) -> bool:
-    """A print can be made conditional by itself. An effect with a result cannot."""
-    for body in cond.bodies:
-        for op in body.ops:
-            if op.has_effects and (not _can_open(op) if op.bodies else op.outputs):
-                return False
-    return True
+@jax.jit
+def _selected(index: jax.Array, *options: jax.Array) -> jax.Array:
+    return lax.select_n(index, *options)
+
+
+def _may_not_lower(op: Op) -> bool:
+    """A primitive that we do not know may be a kernel for one platform."""
+    return any(x.equation and not has_a_rule(x.name) for x in all_ops(Program([], [op], [])))
+
+
+def _only_in(cond: Op, branch: int, op: Op) -> Op:
+    """`op` as a conditional of its own, which gives zeros in the other branches."""
+    busy, idle = closed([op], op.outputs), Builder()
+    zeros = [*map(idle.zeros, op.outputs)]
+    bodies = [Program(busy.inputs, idle.ops, zeros)] * len(cond.bodies)
+    bodies[branch] = busy
+    own = cond.replace(inputs=[cond.inputs[0], *busy.inputs], outputs=[x.fresh() for x in zeros])
+    return with_bodies(own, bodies)

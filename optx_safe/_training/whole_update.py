@@ -24,6 +24,7 @@ from optx_safe._training.check import Changes, Check
 from optx_safe._training.leaf_inliner import LeafInliner
 from optx_safe._training.micro_batches import Shares, mean_loss
 from optx_safe._training.optimizer import Optimizer
+from optx_safe._training.trials import Clip, Trials
 
 
 class Policy(NamedTuple):
@@ -41,7 +42,7 @@ class Inputs(NamedTuple):
 
 
 class WholeUpdate:
-    """The outputs of its `update` are the weights, the state, the loss, the norm and the skip."""
+    """The outputs of an update are the weights, the state, the loss, the norm and the skip."""
 
     def __init__(
         self,
@@ -53,9 +54,10 @@ class WholeUpdate:
     ) -> None:
         self._optimizer, self._inputs, self._policy = optimizer, inputs, policy
         ends, weights = optimizer.ends, inputs.weights
-        sums = {var: var.with_dtype(widened(var.dtype)) for var in gradient.terms}
-        for weight, (term, *_) in gradient.terms.items():
-            sums[weight] = term.with_dtype(widened(weight.dtype))
+        sums = {
+            var: terms[0].with_dtype(widened(var.dtype)) for var, terms in gradient.terms.items()
+        }
+        self._sums, self._fingerprints = sums, fingerprints
         owners = {var: var for var in weights.values()} | {x: var for var, x in sums.items()}
         for var, leaf in zip(inputs.state, optimizer.leaves.owners, strict=True):
             if leaf is not None and leaf in weights:
@@ -66,30 +68,43 @@ class WholeUpdate:
         self._old |= dict(zip(ends.old, inputs.state, strict=True))
 
         mean = functools.partial(mean_loss, axes=policy.axes)
-        loss = builder.apply(mean, inputs.losses, inputs.shares)
-        grads, squares = self._means(gradient, sums)
-        norm = builder.join(_norm, list(squares.values()), inputs.shares.scale)
-        changes = self._changes(self._clipped(grads, norm), loss)
+        self._loss = builder.apply(mean, inputs.losses, inputs.shares)
+        self._grads, self._squares = self._means(gradient)
+        self._norm = builder.join(_norm, list(self._squares.values()), inputs.shares.scale)
+        self._clip = None if policy.max_norm is None else self._own_clip(policy.max_norm)
+        self._changes = self._optimized(self._clipped())
         optimizer.refuse(
             [i for i, var in weights.items() if var in builder.ownership.joined],
             "it joins whole leaves, and here no two large gradients ever exist together",
             "Leaves may meet through norms and flags. Apply it to each leaf alone, or use the "
             "ordinary step, with microbatched_grad.",
         )
-        check = Check(builder, optimizer, self._old, changes)
-        if policy.skip_nonfinite:
-            check.for_finiteness(loss, squares, clips=policy.max_norm is not None)
-        new, skipped = check.written(inputs.shares.has_weight, policy.axes)
+        self._checked = functools.cache(self._with_a_check)
+
+    def update(self, holds_gradients: bool) -> Update:
+        """If all gradients are held, a further pass is cheap, and the check needs no trials."""
+        new = (var for own in self._changes.values() for var in own.values())
+        may_try = self._policy.skip_nonfinite and any(map(self._builder.ownership.pass_of, new))
+        return self._checked(may_try and not holds_gradients)
+
+    def _with_a_check(self, tries: bool) -> Update:
+        builder, shares = self._builder, self._inputs.shares
+        check = Check(builder, self._optimizer, self._old, self._changes)
+        if self._policy.skip_nonfinite:
+            check.for_finite_gradients(self._loss, self._squares, clips=self._clip is not None)
+            trials = Trials(builder, shares.scale, self._clip) if tries else None
+            check.for_finite_results(self._grads, trials)
+        new, skipped = check.written(shares.has_weight, self._policy.axes)
 
         arrays = [new.get(var, old) for var, old in self._old.items()]
         overwrites = {var: self._old[old] for old, var in new.items()}
-        program = closed(builder.ops, [*arrays, loss, norm, skipped])
-        self.update = Update(program, builder.ownership, sums, overwrites, fingerprints)
+        both = closed(list(builder.ops), [*arrays, self._loss, self._norm, skipped])
+        program = closed(both.live(both.outputs, both.effects), both.outputs)
+        return Update(program, builder.ownership, self._sums, overwrites, self._fingerprints)
 
-    def _means(
-        self, gradient: Gradient, sums: Mapping[Var, Var]
-    ) -> tuple[dict[int, Var], dict[int, Var]]:
+    def _means(self, gradient: Gradient) -> tuple[dict[int, Var], dict[int, Var]]:
         """The gradients, and their sums of squares."""
+        sums = self._sums
         axes, grads, squares = self._policy.axes, {}, {}
         owners = {var: var for var in sums}
         gathered = replicas.gathered_axes(gradient.program, owners) if axes else {}
@@ -101,18 +116,21 @@ class WholeUpdate:
                 grads[i], squares[i] = self._builder.apply(mean, sums[weight])
         return grads, squares
 
-    def _clipped(self, grads: dict[int, Var], norm: Var) -> dict[int, Var]:
-        if (limit := self._policy.max_norm) is None:
-            return grads
-        factor = self._builder.apply(
-            lambda x: jnp.where(x < limit, 1, limit / x).astype(FLOAT32), norm
-        )
-        return {i: self._builder.apply(_scaled, grad, factor) for i, grad in grads.items()}
+    def _own_clip(self, limit: Any) -> Clip:
+        def factor(norm: jax.Array) -> jax.Array:
+            return jnp.where(norm < limit, 1, limit / norm).astype(FLOAT32)
 
-    def _changes(self, grads: Mapping[int, Var], loss: Var) -> dict[int | None, Changes]:
+        return Clip(self._builder.apply(factor, self._norm), limit)
+
+    def _clipped(self) -> dict[int, Var]:
+        if (clip := self._clip) is None:
+            return self._grads
+        return {i: self._builder.apply(_scaled, x, clip.factor) for i, x in self._grads.items()}
+
+    def _optimized(self, grads: Mapping[int, Var]) -> dict[int | None, Changes]:
         """Runs the optimizer. Returns what changes, by leaf, and under `None` what no leaf owns."""
         optimizer, builder, ends = self._optimizer, self._builder, self._optimizer.ends
-        given = self._old | {optimizer.program.inputs[-1]: builder.cast(loss, FLOAT32)}
+        given = self._old | {optimizer.program.inputs[-1]: builder.cast(self._loss, FLOAT32)}
         for i, var in ends.grads.items():
             given[var] = builder.cast(grads[i], var.dtype) if i in grads else builder.zeros(var)
         outputs = builder.inline(optimizer.program, [given[x] for x in optimizer.program.inputs])

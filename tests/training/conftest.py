@@ -1,6 +1,6 @@
 import pytest
 
-from optx_safe._engine import planner
+from tests.training import plans
 
 
 @pytest.fixture(autouse=True)
@@ -10,12 +10,14 @@ def _models_promote_ranks(broadcasting):
 
 @pytest.fixture
 def piece_by_piece(monkeypatch):
-    """A model that is small enough to test is often fastest whole, and hardly larger."""
-    monkeypatch.setattr(planner.Planner, "_fast_choices", lambda _: ())
-    monkeypatch.setattr(planner.Planner, "_choices_for_large_activations", lambda *_: ())
-    monkeypatch.setattr(planner, "_GROUPS", ())
+    plans.force("piece by piece", monkeypatch)
 
 
-@pytest.fixture
-def small_tiles(monkeypatch, piece_by_piece):
-    monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**11)
+@pytest.fixture(params=["default", "piece by piece"])
+def either_plan(request, monkeypatch):
+    plans.force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=plans.KINDS)
+def each_plan(request, monkeypatch):
+    plans.force(request.param, monkeypatch)

@@ -1,12 +1,16 @@
 """Each effect of a loss happens once for each micro-batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import io_callback
 
 import optx_safe as ox
-from tests.helpers import assert_close, needs_jax
+from tests.helpers import assert_close, needs_jax, quick
+from tests.training import plans
 from tests.training.steps import (
     LIST,
     STACK,
@@ -21,12 +25,10 @@ from tests.training.steps import (
     shape,
 )
 
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_a_print_in_an_activation(wrap, variant):
+def test_a_print_in_an_activation(wrap, variant, piece_by_piece):
     printed = []
 
     @wrap
@@ -46,8 +48,52 @@ def test_a_print_in_an_activation(wrap, variant):
     assert len(printed) == 2 * (1 + len(STACK))
 
 
+def in_a_checkpointed_scan(activation):
+    def loss(stack, x):
+        body = jax.checkpoint(lambda x, w: (activation(layer(x, w)), None))
+        return error(jax.lax.scan(body, x, stack)[0])
+
+    return loss
+
+
+def in_a_list(activation):
+    return lambda stack, x: error(functools.reduce(lambda x, w: activation(layer(x, w)), stack, x))
+
+
+@pytest.mark.parametrize("kind", quick(plans.KINDS, "ample memory"))
+def test_a_print_in_a_checkpointed_scan(kind, monkeypatch):
+    printed = []
+    plans.force(kind, monkeypatch)
+    loss = in_a_checkpointed_scan(lambda x: jax.debug.callback(printed.append, x.sum()) or x)
+    run(jax.jit(ox.train_step(TX, loss, count=2, max_norm=1.0)), TX, STACK[:2], X, steps=1)
+    jax.effects_barrier()
+    assert len(printed) == 2 * 2
+
+
+@pytest.mark.parametrize("kind", quick(plans.KINDS, "piece by piece"))
+@pytest.mark.parametrize("model", [in_a_list, in_a_checkpointed_scan])
+def test_a_pure_callback_that_draws_noise(model, kind, monkeypatch):
+    calls = []
+
+    def noise(_):
+        calls.append(None)
+        return np.float32(len(calls))
+
+    def noisy(x):
+        return x * jax.pure_callback(noise, shape(), jax.lax.stop_gradient(x))
+
+    def known(stack, x):
+        return error(layer(layer(x, stack[0]) * 1, stack[1]) * 2)
+
+    plans.force(kind, monkeypatch)
+    step = jax.jit(ox.train_step(TX, model(noisy), max_norm=100.0))
+    expected = run(ordinary(TX, known, max_norm=100.0), TX, STACK[:2], X, steps=1)
+    assert_close(run(step, TX, STACK[:2], X, steps=1), expected, atol=1e-5)
+    assert len(calls) == 2
+
+
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_callback_in_a_backward_rule_whose_result_is_used(count):
+def test_a_callback_in_a_backward_rule_whose_result_is_used(count, either_plan):
     calls = []
 
     def doubled(cotangent):
@@ -67,7 +113,7 @@ def test_a_callback_in_a_backward_rule_whose_result_is_used(count):
     assert len(calls) == count
 
 
-def test_a_micro_batch_sees_what_the_one_before_wrote_to_a_ref(variant):
+def test_a_micro_batch_sees_what_the_one_before_wrote_to_a_ref(variant, piece_by_piece):
     calls = jax.new_ref(0.0)
 
     def loss(params, x):

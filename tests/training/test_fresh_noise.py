@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import optx_safe as ox
-from tests.helpers import assert_close
+from tests.helpers import assert_close, quick
+from tests.training.steps import TX
 
 X, KEY = jnp.arange(8.0).reshape(8, 1), jax.random.key(1)
 
@@ -79,6 +80,40 @@ def test_a_key_that_a_loop_makes_from_an_integer_is_refused():
 def test_so_with_a_keyword_or_a_key_that_the_step_was_given():
     assert len(np.unique(draws(normal, 4, key=KEY))) == 4
     assert len(np.unique(jax.jit(lambda key: draws_in(key))(KEY))) == 4
+
+
+def test_a_key_that_the_loss_of_a_step_closes_over_stays_fixed():
+    @jax.jit
+    def drawn(key):
+        step = ox.train_step(TX, lambda w, x: (w, normal(key)), count=2, has_aux=True)
+        return step(1.0, TX.init(1.0), X)[2]["aux"]
+
+    assert_close(drawn(KEY), np.full(2, normal(KEY)))
+
+
+def onwards(x, key):
+    return x + 1, jax.random.split(key)[0]
+
+
+BESIDE_THE_BATCH = {
+    "while_loop": lambda *pair: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: onwards(*c), pair),
+    "scan": lambda *pair: jax.lax.scan(lambda c, _: (onwards(*c), None), pair, length=2)[0],
+    "cond": lambda x, key: jax.lax.cond(x < 1, onwards, onwards, x, key),
+    "jit": jax.jit(onwards),
+    "checkpoint": jax.checkpoint(onwards),
+    "barrier": lambda *pair: jax.lax.optimization_barrier(pair),
+}
+
+
+@pytest.mark.parametrize("name", quick(BESIDE_THE_BATCH, "while_loop", "jit"))
+def test_a_key_is_fresh_whatever_it_has_passed_through(name):
+    def loss(w, x, key):
+        return w, normal(BESIDE_THE_BATCH[name](0 * x.sum(), key)[1])
+
+    first, second = ox.microbatched_grad(loss, 2, has_aux=True)(1.0, X, KEY)[0][1]
+    info = ox.train_step(TX, loss, count=2, has_aux=True)(1.0, TX.init(1.0), X, KEY)[2]
+    assert first != second
+    assert_close(info["aux"], np.array([first, second]))
 
 
 def draws_in(key):

@@ -16,7 +16,6 @@ from tests.helpers import assert_close, assert_same_bits, collectives, make_step
 from tests.training import layered_model as model
 from tests.training.layered_model import BATCH
 
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
 PARAMS = model.init()
 MOMENTUM = optax.sgd(optax.linear_schedule(0.3, 0.1, 3), 0.9)
 ADAMW = optax.adamw(
@@ -67,7 +66,7 @@ def ordinary(tx, max_norm=None, frozen=lambda path: False):
         (optax.inject_hyperparams(optax.sgd)(0.1, 0.5), {"max_norm": 1e3}),
     ],
 )
-def test_it_gives_what_the_ordinary_step_gives(tx, settings):
+def test_it_gives_what_the_ordinary_step_gives(tx, settings, piece_by_piece):
     found = run(build(tx, **settings), PARAMS, tx.init(PARAMS))
     expected = run(ordinary(tx, settings.get("max_norm")), PARAMS, tx.init(PARAMS))
     assert_close(found, expected, rtol=1e-4, atol=3e-6)
@@ -175,7 +174,7 @@ def test_following_the_advice_on_nnx_dropout_gives_each_layer_its_own_mask(nnx):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("grad_dtype", [None, "float32"])
-def test_8_bit_state_moves_between_the_two_steps_and_resumes(grad_dtype):
+def test_8_bit_state_moves_between_the_two_steps_and_resumes(grad_dtype, piece_by_piece):
     seen, half = set(), model.init("bfloat16")
     spy = ox.mixed_precision(ox.quantize_state(ADAMW), residual_dtype="int8", grad_dtype=grad_dtype)
     tx = optax.chain(
@@ -196,7 +195,7 @@ def test_8_bit_state_moves_between_the_two_steps_and_resumes(grad_dtype):
     assert error < 0.05 * moved
 
 
-def test_tiny_layers_that_share_a_header():
+def test_tiny_layers_that_share_a_header(piece_by_piece):
     tx, params = (
         ox.quantize_state(optax.sgd(0.1, 0.5), min_size=1, bits=16),
         {"layers": jnp.ones((4, 2))},
@@ -219,7 +218,7 @@ def test_tiny_layers_that_share_a_header():
     ],
     ids=["stochastic", "int8", "codes", "optax"],
 )
-def test_no_two_layers_share_noise(tx):
+def test_no_two_layers_share_noise(tx, piece_by_piece):
     params = {"layers": jnp.ones((3, 64, 64), jnp.bfloat16)}
     step = ox.layerwise_step(
         tx, lambda p, x: 0.0, lambda w, h, x: h + jnp.sum(w * x), lambda p, h, x: h
@@ -240,7 +239,7 @@ def poisoned(weights, carry, batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("max_norm", [None, 1.0])
-def test_a_layer_whose_gradient_is_not_finite_skips_the_whole_step(max_norm):
+def test_a_layer_whose_gradient_is_not_finite_skips_the_whole_step(max_norm, either_plan):
     tx, half = stack(), model.init("bfloat16")
     params, state, info = run(build(tx, poisoned, max_norm=max_norm), half, tx.init(half), 1)
     assert info["skipped"] and not np.isfinite(info["norm"])
@@ -294,7 +293,7 @@ def on_one_device():
     [(AxisType.Auto, P()), (AxisType.Explicit, P(None, None, "data"))],
     ids=["data parallel", "fsdp"],
 )
-def test_four_devices(kind, spec):
+def test_four_devices(kind, spec, piece_by_piece):
     def layer(weights, carry, batch):
         gathered = jax.reshard(weights, P()) if kind == AxisType.Explicit else weights
         return model.layer(gathered, carry, batch)

@@ -1,6 +1,4 @@
-"""Random losses on random schedules, against `jax.grad`."""
-
-import itertools
+"""Random losses on each kind of plan, against `jax.grad`."""
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +8,37 @@ from jax import lax
 from jax.experimental import io_callback
 
 import optx_safe as ox
-from optx_safe._engine import cutting, planner
-from tests.helpers import assert_close, quick
+from tests.helpers import assert_close, needs_jax, quick, random_like
+from tests.training import plans
 from tests.training.steps import (
     LIST,
     STACK,
     TX,
+    WIDTH,
     X,
     blocks,
     directly,
     error,
     l2,
     layer,
+    looked_up,
+    on_a_mesh,
     ordinary,
+    rms_norm,
     run,
     scanned,
+    uncompiled,
 )
 from tests.training.test_train_step_losses import clipping_its_gradient, straight_through
 
 PARAMS = LIST, [STACK, STACK[:2]]
 
 
-def random_loss(rng, calls):
+def modulated(x, film):
+    return jnp.tanh(x * (1 + film[0]) + film[1]), None
+
+
+def random_loss(rng, calls=None, normalises=False):
     """Some random operations, each on any earlier values and any weights. Effects go to `calls`."""
 
     def printing(a):
@@ -55,19 +62,24 @@ def random_loss(rng, calls):
         lambda a, b, w, s: a + lax.stop_gradient(b @ w),
         lambda a, b, w, s: jax.nn.relu(a) / (1 + jnp.sum(w**2)),
         lambda a, b, w, s: jnp.where(b > 0, a, a.argmax() * w[1] / 100),
-        lambda a, b, w, s: a + w[jnp.argmax(b, 1)],
+        lambda a, b, w, s: a + looked_up(w, jnp.argmax(b, 1)),
         lambda a, b, w, s: jax.nn.softmax(a[:, :, None] * b[:, None, :] @ w, 2).max(1),
         lambda a, b, w, s: lax.cond(a.sum() > 0, layer, lambda a, _: -a, a, w),
         lambda a, b, w, s: blocks([clipping_its_gradient(w)] * 2, a),
         lambda a, b, w, s: layer(a, straight_through(w)),
-        lambda a, b, w, s: layer(jax.jit(printing)(a), w),
-        lambda a, b, w, s: calling_out(layer(a, w)),
         lambda a, b, w, s: scanned(s, a),
         lambda a, b, w, s: scanned(s.swapaxes(1, 2), a, reverse=True),
-        lambda a, b, w, s: lax.scan(lambda x, v: (layer(printing(x), v), None), a, s)[0],
         lambda a, b, w, s: lax.scan(lambda x, v: (layer(x, v * w), x * b), a, 2 * s)[1].mean(0),
         lambda a, b, w, s: lax.scan(jax.checkpoint(lambda x, v: (layer(x, v + w), x)), a, s)[0],
+        lambda a, b, w, s: lax.scan(modulated, a, w[:4].reshape(2, 2, -1).swapaxes(0, 1))[0],
+        lambda a, b, w, s: jax.nn.gelu(jnp.roll(a, 1, 1), approximate=False) @ w,
     ]
+    if calls is not None:
+        operations += [
+            lambda a, b, w, s: layer(jax.jit(printing)(a), w),
+            lambda a, b, w, s: calling_out(layer(a, w)),
+            lambda a, b, w, s: lax.scan(lambda x, v: (layer(printing(x), v), None), a, s)[0],
+        ]
     choices = [
         (rng.choice(operations), rng.random(2), rng.integers(3), rng.integers(2)) for _ in range(6)
     ]
@@ -76,42 +88,30 @@ def random_loss(rng, calls):
         values = [x]
         for operation, places, matrix, stack in choices:
             a, b = (values[-1 - int(place**3 * len(values))] for place in places)
+            a = rms_norm(a) if normalises else a
             values.append(operation(a, b, params[0][matrix], params[1][stack]))
         return error(jnp.tanh(sum(values))) + l2(params[1][0])
 
     return loss
 
 
-def choose_at_random(rng, monkeypatch):
-    def anywhere(forward, *_):
-        ops = forward.ops
-        places = {i for i in range(len(ops)) if rng.random() < 0.2}
-        places |= {i + side for i, op in enumerate(ops) if op.is_stack for side in (0, 1)}
-        return tuple(sorted({0, len(ops), *places}))
-
-    def any_choice(self):
-        if self._takes_turns or (self._count > 1 and rng.random() < 0.5):
-            choice = self._in_groups(1 if self._takes_turns else rng.integers(1, 4))
-        else:
-            choice = self._piece_by_piece(self._with_tables_in_blocks(self._stacked))
-        if len(choice.groups) > 1 and rng.random() < 0.5:
-            choice = choice._replace(first_held=choice.groups[rng.integers(len(choice.groups))][0])
-        return self._costed(choice)
-
-    monkeypatch.setattr(cutting, "leanest_cuts", anywhere)
-    monkeypatch.setattr(planner.Planner, "fastest", any_choice)
-    monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**11)
-    monkeypatch.setattr(planner, "_TABLE_SHARE", 0)
+SETTINGS = [{}, {"max_norm": 0.1}, {"skip_nonfinite": False}]
 
 
-SETTINGS = list(itertools.product([{}, {"max_norm": 0.1}, {"skip_nonfinite": False}], [1, 2]))
+def case(seed, monkeypatch, tile=2**11):
+    """The numbers of plans, settings and counts have no common factor, so all come to meet."""
+    rng, kind = np.random.default_rng(seed), plans.KINDS[seed % len(plans.KINDS)]
+    plans.force(kind, monkeypatch, tile)
+    if kind != "default":
+        plans.cut_at_random(rng, monkeypatch)
+    count = 2 if kind == "in groups" else 1 + seed % 2
+    return rng, SETTINGS[seed % 3] | {"count": count}, directly if seed % 5 == 0 else jax.jit
 
 
-@pytest.mark.parametrize("seed", quick(range(18), 1, 2))
-def test_any_schedule_gives_the_gradient_and_each_effect_once(seed, monkeypatch):
-    rng, calls = np.random.default_rng(seed), []
-    loss, (settings, count) = random_loss(rng, calls), SETTINGS[seed % len(SETTINGS)]
-    choose_at_random(rng, monkeypatch)
+@pytest.mark.parametrize("seed", quick(range(14), 1, 2))
+def test_any_plan_gives_the_gradient_and_each_effect_once(seed, monkeypatch):
+    (rng, settings, call), calls = case(seed, monkeypatch), []
+    loss = random_loss(rng, calls)
 
     def outcome(step):
         calls.clear()
@@ -119,8 +119,30 @@ def test_any_schedule_gives_the_gradient_and_each_effect_once(seed, monkeypatch)
         jax.effects_barrier()
         return result, sorted(calls)
 
-    call = directly if seed % 5 == 0 else jax.jit
-    found, found_calls = outcome(call(ox.train_step(TX, loss, count=count, **settings)))
-    expected, expected_calls = outcome(ordinary(TX, loss, count=count, **settings))
+    found, found_calls = outcome(call(ox.train_step(TX, loss, **settings)))
+    expected, expected_calls = outcome(ordinary(TX, loss, **settings))
     assert_close(found, expected, rtol=2e-4, atol=1e-5)
     assert found_calls == expected_calls
+
+
+@needs_jax("0.10.2")
+@pytest.mark.parametrize("seed", quick(range(14, 28), 25))
+def test_any_plan_on_a_mesh_gives_the_gradient_of_one_device(seed, monkeypatch):
+    rng, settings, call = case(seed, monkeypatch)
+    loss, x = random_loss(rng), random_like(jnp.zeros((24, WIDTH)), seed)
+    expected = run(ordinary(TX, loss, **settings), TX, PARAMS, x, steps=1)
+    with on_a_mesh("Auto" if seed % 2 == 0 else "Explicit"):
+        params, x = jax.device_put((PARAMS, x), (jax.P(), jax.P("data")))
+        found = run(call(ox.train_step(TX, loss, **settings)), TX, params, x, steps=1)
+    assert_close(found, expected, rtol=2e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", quick(range(28, 35), 29))
+def test_any_plan_on_thousands_of_rows_gives_the_uncompiled_gradient(seed, monkeypatch):
+    """A CPU's compiler hands products and reductions of this size to a library."""
+    rng, settings, call = case(seed, monkeypatch, tile=2**20)
+    narrow = jax.tree.map(lambda w: 3 * w[..., :8, :8], PARAMS)
+    loss, x = random_loss(rng, normalises=True), random_like(jnp.zeros((16_384, 8)), seed)
+    found = run(call(ox.train_step(TX, loss, **settings)), TX, narrow, x, steps=1)
+    expected = run(uncompiled(TX, loss, **settings), TX, narrow, x, steps=1)
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)  # Sums of 16,384 terms, in other orders.

@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import optx_safe as ox
-from optx_safe._engine import planner
 from optx_safe._ir import tiling
 from tests.helpers import quick, random_like
+from tests.training import plans
 from tests.training.steps import TX, assert_ordinary, error, ordinary, plan_of, run, shape
 
 WORDS, SIZE = 601, 8  # A prime vocabulary, so that its last block is short.
@@ -111,25 +111,20 @@ CASES |= {name: language_model(HEADS["masked"], own) for name, own in ATTENTIONS
 COVERED = "masked", "flattened"  # Each attention's head is masked, and numbered rows are flattened.
 
 
-def with_the_table_in_blocks(self):
-    return self._costed(self._piece_by_piece(self._with_tables_in_blocks(self._stacked)))
-
-
 # Its logits are needed twice, and the axis of its tiles is merged with another.
 @pytest.mark.parametrize("name", quick([x for x in CASES if x not in COVERED], "numbered rows"))
-def test_tiles_give_the_ordinary_step(name, small_tiles, monkeypatch):
-    monkeypatch.setattr(planner, "_SMALLEST_TILE", 2**10)
+def test_tiles_give_the_ordinary_step(name, monkeypatch):
+    plans.force("in tiles", monkeypatch, tile=2**10)
     loops, in_tiles = [], tiling._in_tiles
     monkeypatch.setattr(tiling, "_in_tiles", lambda *own: loops.append(own) or in_tiles(*own))
-    monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
     assert_ordinary(TX, CASES[name], PARAMS, TOKENS, count=2, max_norm=0.5)
     assert len(loops) >= 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
-def test_bfloat16_tiles_follow_the_float32_gradient(count, small_tiles, monkeypatch):
-    monkeypatch.setattr(planner.Planner, "fastest", with_the_table_in_blocks)
+def test_bfloat16_tiles_follow_the_float32_gradient(count, monkeypatch):
+    plans.force("in tiles", monkeypatch)
     loss = language_model(lambda z, y: HEADS["masked"](z.astype("float32"), y), by_hand)
     tx = ox.mixed_precision(ox.quantize_state(optax.sgd(1.0, 0.9)))
     half = optax.tree.cast(PARAMS, "bfloat16")

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
+from optx_safe._ir.program import Var
 from tests.helpers import assert_close, needs_jax, random_like
 from tests.training.steps import (
     LIST,
@@ -31,7 +33,6 @@ from tests.training.steps import (
     scanned,
 )
 
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
 EIGHT_BITS = ox.mixed_precision(ox.quantize_state(optax.adamw(0.01)), residual_dtype="int8")
 
 
@@ -48,7 +49,7 @@ def noisy(params, x, key):
 
 
 @pytest.mark.slow
-def test_a_direct_call_compiles_no_more_for_a_deeper_model(caplog):
+def test_a_direct_call_compiles_no_more_for_a_deeper_model(caplog, piece_by_piece):
     def compiled(depth):
         params = random_like([jnp.zeros((64, 64), jnp.bfloat16)] * depth, 0, 0.1)
         inputs = params, EIGHT_BITS.init(params), params[0][:4], jax.random.key(0)
@@ -65,7 +66,7 @@ def test_a_direct_call_compiles_no_more_for_a_deeper_model(caplog):
     assert again == 0 and 0 < compiled(9)[0] <= first
 
 
-def test_like_pieces_with_other_rules_or_constants_do_not_share_a_program():
+def test_like_pieces_with_other_rules_or_constants_do_not_share_a_program(piece_by_piece):
     def scaling_the_gradient(factor):
         identity = jax.custom_vjp(lambda x: x)
         identity.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
@@ -81,7 +82,7 @@ def test_like_pieces_with_other_rules_or_constants_do_not_share_a_program():
 
 
 @pytest.mark.parametrize("donate", [False, True])
-def test_only_donation_uses_up_the_arguments(donate):
+def test_only_donation_uses_up_the_arguments(donate, either_plan):
     params, x = jax.tree.map(jnp.copy, (LIST, X))
     state = TX.init(params)
     found = ox.train_step(TX, loss, donate=donate)(params, state, x)
@@ -165,7 +166,30 @@ def test_a_direct_call_moves_nothing_implicitly():
     assert_close(found, run(ordinary(TX, loss), TX, LIST, X, steps=1), atol=1e-6)
 
 
-def test_a_direct_call_frees_each_value_after_its_last_use():
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_warning_that_shows_once_does_not_show_again_in_each_step(is_sharded):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    params = jax.device_put(LIST, jax.NamedSharding(mesh, P())) if is_sharded else LIST
+    step = ox.train_step(TX, loss)
+    params, state, _ = run(step, TX, params, X)
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            params, state, _ = step(params, state, X)
+    assert len(shown) == 1
+
+
+def test_later_direct_calls_compare_no_leaf_with_the_others(monkeypatch):
+    """That would take time quadratic in the leaves."""
+    step, params = ox.train_step(TX, lambda p, x: l2(p) * x.sum()), [jnp.ones(2)] * 100
+    params, state, _ = run(step, TX, params, X, steps=1)
+    comparisons = []
+    monkeypatch.setattr(Var, "__eq__", lambda a, b: comparisons.append(a) or a is b, raising=False)
+    step(params, state, X)
+    assert len(comparisons) <= len(params)
+
+
+def test_a_direct_call_frees_each_value_after_its_last_use(piece_by_piece):
     @jax.custom_vjp
     def noting(x):
         return x
@@ -190,13 +214,13 @@ def test_a_direct_call_frees_each_value_after_its_last_use():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_debug_nans_names_the_operation(count):
+def test_debug_nans_names_the_operation(count, piece_by_piece):
     step = ox.train_step(TX, lambda p, x: error(jnp.log(blocks(p, x))), count=count)
     with jax.debug_nans(), pytest.raises(FloatingPointError, match="encountered in log"):
         step(LIST, TX.init(LIST), X)
 
 
-def test_an_inner_jit_keeps_its_sharding_and_its_scope():
+def test_an_inner_jit_keeps_its_sharding_and_its_scope(piece_by_piece):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     inner = jax.jit(layer, out_shardings=jax.NamedSharding(mesh, P(None, "data")))
 
@@ -222,7 +246,7 @@ def mixed(params, x):
 @needs_jax("0.10.2")
 @pytest.mark.parametrize("call", [jax.jit, directly])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_fsdp_shardings_are_kept(kind, call):
+def test_fsdp_shardings_are_kept(kind, call, piece_by_piece):
     params, x, settings = (LIST[0], STACK), jnp.tile(X, (2, 1)), {"count": 2, "max_norm": 0.5}
     expected = run(ordinary(TX, mixed, **settings), TX, params, x)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
@@ -248,7 +272,7 @@ def mapped(how, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "pmap", "vmap"])
-def test_replicas_average_clip_and_skip_together(how):
+def test_replicas_average_clip_and_skip_together(how, either_plan):
     params = LIST[0], STACK
     step = mapped(how, ox.train_step(TX, mixed, count=2, max_norm=0.5, axis_name="i"))
     expected = run(ordinary(TX, mixed, max_norm=0.5), TX, params, X, steps=1)
@@ -279,7 +303,7 @@ def test_a_loss_that_is_already_a_mean_over_the_replicas(check_vma):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_each_shard_of_a_gathered_weight_takes_its_own_step(check_vma):
+def test_each_shard_of_a_gathered_weight_takes_its_own_step(check_vma, piece_by_piece):
     def gathering(params, x):
         return loss([jax.lax.all_gather(w, "d", tiled=True) for w in params], x)
 

@@ -10,6 +10,7 @@ from jax import lax
 
 import optx_safe as ox
 from tests.helpers import assert_close, quick
+from tests.training import plans
 from tests.training.steps import (
     LIST,
     STACK,
@@ -27,8 +28,6 @@ from tests.training.steps import (
     run,
     scanned,
 )
-
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
 
 
 def u_net(ws, x):
@@ -153,28 +152,29 @@ LOSSES = {
 @pytest.mark.parametrize(
     "name", quick(LOSSES, "clipped and tied", "rule with a mask", "scan", "two stacks")
 )
-def test_micro_batches_and_clipping(name):
+def test_micro_batches_and_clipping(name, piece_by_piece):
     loss, params, _ = LOSSES[name]
     assert_ordinary(TX, loss, params, X, count=2, max_norm=0.5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_one_backward_pass_in_a_direct_call(name):
+def test_one_backward_pass_in_a_direct_call(name, monkeypatch):
     loss, params, _ = LOSSES[name]
+    plans.force(plans.KINDS[list(LOSSES).index(name) % len(plans.KINDS)], monkeypatch)
     assert_ordinary(TX, loss, params, X, call=directly, skip_nonfinite=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_only_the_gradients_that_must_wait_are_held(name):
+def test_only_the_gradients_that_must_wait_are_held(name, piece_by_piece):
     loss, params, late = LOSSES[name]
     plan = plan_of(TX, loss, params, X)
     assert [path for path, _ in plan.late] == late
     assert len(plan.pieces) > 1 or late
 
 
-def test_a_gradient_that_is_stopped_brings_no_nan():
+def test_a_gradient_that_is_stopped_brings_no_nan(piece_by_piece):
     def loss(p, x):
         return error(layer(x + lax.stop_gradient(jnp.sqrt(0 * layer(x, p[0]) ** 2)), p[1]))
 
@@ -217,7 +217,7 @@ class Linen(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("axis", "call"), [(0, jax.jit), (1, directly)])
-def test_linen_with_dropout_and_batch_statistics(axis, call):
+def test_linen_with_dropout_and_batch_statistics(axis, call, piece_by_piece):
     model, key = Linen(axis), jax.random.key(0)
     variables = jax.jit(model.init)({"params": key, "dropout": key}, X)
     params, stats = variables["params"], variables["batch_stats"]
@@ -236,7 +236,7 @@ def test_linen_with_dropout_and_batch_statistics(axis, call):
     assert not plan.late and 3 in [piece.layers for piece in plan.pieces]
 
 
-def test_micro_batches_draw_what_those_of_microbatched_grad_draw():
+def test_micro_batches_draw_what_those_of_microbatched_grad_draw(piece_by_piece):
     def loss(p, x, key):
         for w, own in zip(p, jax.random.split(key, 3), strict=True):
             x = layer(x, w) * jax.random.bernoulli(own, 0.8, x.shape)
@@ -275,6 +275,22 @@ def test_equinox_with_dropout_and_a_state_for_the_whole_model():
     stepped = ox.full_precision(found, state).layers[0].weight
     assert_close(stepped, linear.weight.astype("float32") - grad, atol=1e-4)
     assert found.layers[1].p == 0.25
+
+
+def test_equinox_with_dropout_and_8_bit_adamw():
+    def loss(model, x, key):
+        return error(jax.vmap(lambda row: model(row, key=key))(x.astype(jnp.bfloat16)))
+
+    key = jax.random.key(0)
+    linear = eqx.nn.Linear(WIDTH, WIDTH, dtype=jnp.bfloat16, key=key)
+    model = eqx.nn.Sequential([linear, eqx.nn.Dropout(0.25)])
+    tx = ox.mixed_precision(ox.quantize_state(optax.adamw(0.01, weight_decay=0.5)))
+    step = ox.train_step(tx, loss)
+    found, state, _ = run(step, tx, model, X, key, steps=1)
+    grad = eqx.filter_grad(loss)(model, X, key).layers[0].weight.astype("float32")
+    expected = (1 - 0.005) * linear.weight.astype("float32") - 0.01 * jnp.sign(grad)
+    assert_close(ox.full_precision(found, state).layers[0].weight, expected, atol=1e-4)
+    assert step(found, state, X, key)[0].layers[1].p == 0.25
 
 
 @pytest.mark.slow

@@ -21,7 +21,6 @@ from tests.training.steps import (
     scanned,
 )
 
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
 PARAMS = {"first": LIST[0], "stack": STACK}
 
 
@@ -77,12 +76,19 @@ if hasattr(optax.contrib, "galore"):
 @pytest.mark.parametrize(
     "name", quick(OPTIMIZERS, "lamb", "by depth", "apply_if_finite round a clip")
 )
-def test_it_equals_the_ordinary_step(name, lenient):
+def test_it_equals_the_ordinary_step(name, lenient, piece_by_piece):
     assert_ordinary(OPTIMIZERS[name][0], loss, PARAMS, X)
 
 
+@pytest.mark.parametrize(
+    "name", quick(["two clips", "skip_spikes", "prodigy", "muon"], "two clips")
+)
+def test_so_it_does_with_all_gradients_held(name, lenient):
+    assert_ordinary(OPTIMIZERS[name][0], loss, PARAMS, X, memory=10**9)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_stack_is_stepped_by_layer_if_the_optimizer_allows(name, lenient):
+def test_a_stack_is_stepped_by_layer_if_the_optimizer_allows(name, lenient, piece_by_piece):
     tx, by_layer = OPTIMIZERS[name]
     assert bool(plan_of(tx, loss, PARAMS, X).late) != by_layer
 
@@ -105,7 +111,9 @@ def eight_bits(**rounding):
     ("rounding", "call"),
     [({"residual_dtype": "int8"}, directly), ({"rounding": "stochastic"}, jax.jit)],
 )
-def test_layers_and_blocks_of_rows_get_the_very_dither_of_the_ordinary_step(rounding, call):
+def test_layers_and_blocks_of_rows_get_the_very_dither_of_the_ordinary_step(
+    rounding, call, piece_by_piece
+):
     def linear(params, grads):
         def add(total, pair):
             return total + jnp.sum(pair[0] * pair[1]), None
@@ -123,7 +131,7 @@ def test_layers_and_blocks_of_rows_get_the_very_dither_of_the_ordinary_step(roun
 
 
 @pytest.mark.slow
-def test_a_print_in_the_optimizer_happens_once():
+def test_a_print_in_the_optimizer_happens_once(piece_by_piece):
     printed = []
     printing = then(
         lambda u: (
@@ -152,24 +160,24 @@ def test_a_window_and_a_join_of_whole_leaves_are_refused(tx, text):
         plan_of(tx, loss, PARAMS, X)
 
 
-def test_a_chained_clip_costs_what_max_norm_does():
+def test_a_chained_clip_costs_what_max_norm_does(piece_by_piece):
     chained = plan_of(optax.chain(CLIP, ADAM), loss, PARAMS, X)
     given = plan_of(ADAM, loss, PARAMS, X, max_norm=0.5)
     assert chained.work == given.work == plan_of(ADAM, loss, PARAMS, X).work
     assert chained.peak_bytes <= 1.01 * given.peak_bytes
 
 
-def test_a_logged_norm_needs_no_further_pass():
+def test_a_logged_norm_needs_no_further_pass(piece_by_piece):
     logged = optax.chain(optax.snapshot("norm", optax.tree.norm), ADAM)
     works = [plan_of(tx, loss, PARAMS, X, skip_nonfinite=False).work for tx in (logged, ADAM)]
     assert works[0] == works[1] < 1.4
 
 
-def test_a_clip_of_one_stack_still_steps_it_by_layer():
+def test_a_clip_of_one_stack_still_steps_it_by_layer(piece_by_piece):
     assert not plan_of(optax.chain(CLIP, ADAM), lambda p, x: error(scanned(p, x)), STACK, X).late
 
 
-def test_a_large_leaf_is_stepped_in_blocks_only_if_its_rows_are_alone():
+def test_a_large_leaf_is_stepped_in_blocks_only_if_its_rows_are_alone(piece_by_piece):
     def linear(w, grad):
         return jnp.sum(w * grad)
 

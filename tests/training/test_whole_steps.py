@@ -1,5 +1,6 @@
 """A step happens whole or not at all, and nothing that goes wrong in it loses the weights."""
 
+import functools
 import signal
 import time
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 
 import optx_safe as ox
 from optx_safe._ir import call_by_call
-from tests.helpers import assert_close, assert_same_bits, make_step, random_like
+from tests.helpers import assert_close, assert_same_bits, make_step, quick, random_like
+from tests.training import plans
 from tests.training.steps import (
     LIST,
     TX,
@@ -24,8 +27,6 @@ from tests.training.steps import (
     run,
 )
 from tests.training.test_train_step_optimizers import ADAM, CLIP, PARAMS, loss
-
-pytestmark = pytest.mark.usefixtures("piece_by_piece")
 
 
 def listed(params, x):
@@ -47,7 +48,7 @@ def assert_skipped(step, tx, params, *inputs):
 @pytest.mark.parametrize(
     ("tx", "max_norm"), [(ADAM, None), (ADAM, 1.0), (optax.chain(CLIP, ADAM), None)]
 )
-def test_a_nan_that_first_appears_midway_changes_nothing(tx, max_norm, variant):
+def test_a_nan_that_first_appears_midway_changes_nothing(tx, max_norm, variant, piece_by_piece):
     step = variant(ox.train_step(tx, poisoned, max_norm=max_norm))
     assert np.isnan(assert_skipped(step, tx, LIST, X)["norm"])
 
@@ -63,44 +64,116 @@ def test_a_nan_that_first_appears_midway_changes_nothing(tx, max_norm, variant):
     ],
     ids=["overflow", "overflow in codes", "0 / 0", "loss"],
 )
-def test_nor_does_a_loss_or_an_update_that_is_not_finite(tx, gain):
+def test_nor_does_a_loss_or_an_update_that_is_not_finite(tx, gain, either_plan):
     assert_skipped(jax.jit(ox.train_step(tx, lambda p, x: gain * loss(p, x))), tx, PARAMS, X)
 
 
-def test_behind_a_clip_a_small_leaf_shows_a_rate_that_is_not_finite():
-    tx, params = optax.sgd(np.nan), [*LIST, jnp.ones(())]
-    step = ox.train_step(tx, lambda p, x: p[3] * listed(p[:3], x), max_norm=1.0)
-    assert_skipped(jax.jit(step), tx, params, X)
+def half_unused(params, x):
+    """Half of the gradient of `first` is exactly 0."""
+    return loss(params, x * (jnp.arange(x.shape[1]) % 2))
 
 
-def test_behind_a_clip_a_large_leaf_keeps_the_entries_that_would_not_be_finite():
-    tx = optax.adam(0.1, eps=0.0)
-    step = jax.jit(ox.train_step(tx, lambda w, x: error(x[:, :9] @ w[:9]), max_norm=1.0))
-    found, _, info = run(step, tx, LIST[0], X, steps=1)
-    assert not info["skipped"] and (found[:9] != LIST[0][:9]).all()
-    assert_same_bits(found[9:], LIST[0][9:])
+# Each makes every leaf wait for a value that all of them share.
+FRONTS = {
+    "max_norm": (lambda tx: tx, 0.5),
+    "8 bits": (ox.quantize_state, 0.5),
+    "a chained clip": (lambda tx: optax.chain(CLIP, tx), None),
+    "a clip last": (lambda tx: optax.chain(tx, CLIP), None),
+    "apply_if_finite": (lambda tx: optax.apply_if_finite(tx, 3), None),
+    "skip_nonfinite": (ox.skip_nonfinite, None),
+    "skip_spikes round a clip": (lambda tx: ox.skip_spikes(optax.chain(CLIP, tx)), None),
+    "loss_scaling": (ox.loss_scaling, 0.5),
+}
 
 
-def test_without_the_check_it_does_what_optax_does_in_one_pass():
+def with_settings(tx, params, **settings):
+    """The state for an optimizer whose settings are injected, so that one program serves all."""
+    return optax.tree.set(tx.init(params), **jax.tree.map(jnp.float32, settings))
+
+
+@pytest.mark.parametrize("name", quick(FRONTS, "max_norm", "apply_if_finite"))
+def test_behind_a_clip_or_a_skip_a_bad_update_changes_nothing(name, either_plan):
+    wrap, max_norm = FRONTS[name]
+    tx = wrap(optax.inject_hyperparams(optax.adam)(0.01))
+    step = jax.jit(ox.train_step(tx, half_unused, max_norm=max_norm))
+    assert not step(PARAMS, tx.init(PARAMS), X)[2]["skipped"]
+    for settings in ({"learning_rate": np.nan}, {"learning_rate": np.inf}, {"eps": 0}):
+        state = with_settings(tx, PARAMS, **settings)
+        *found, info = step(PARAMS, state, X)
+        assert info["skipped"]
+        assert_same_bits(found, [PARAMS, state])
+
+
+def spiking(params, x, height):
+    return listed(params, x) + height * params[1][0, 0]
+
+
+@pytest.mark.parametrize("name", quick(["apply_if_finite", "skip_nonfinite"], "apply_if_finite"))
+def test_a_finite_spike_that_overflows_the_state_behind_a_skip_changes_nothing(name, either_plan):
+    tx = FRONTS[name][0](ADAM)
+    assert_skipped(jax.jit(ox.train_step(tx, spiking)), tx, LIST, X, 3e22)
+
+
+@pytest.mark.parametrize("by_value", quick([False, True], False))
+def test_a_spike_that_the_clip_tames_is_stepped(by_value, either_plan):
+    # The square of 1e19 is finite, and a thousand times it is not.
+    adam = optax.chain(optax.scale(1e3), optax.adam(0.01))
+    tx, settings = (optax.chain(CLIP, adam), {}) if by_value else (adam, {"max_norm": 0.5})
+    assert_ordinary(tx, spiking, LIST, X, 1e19, **settings)
+
+
+def normalised(grads, _):
+    return optax.tree.scale(-0.1 / optax.tree.norm(grads), grads)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [optax.stateless(normalised), pytest.param(optax.contrib.prodigy(), marks=pytest.mark.slow)],
+    ids=["normalised", "prodigy"],
+)
+def test_a_leaf_with_no_gradient_yet_is_no_alarm(tx, piece_by_piece, lenient):
+    """As in LoRA's first step. By that leaf's statistics alone, these optimizers give 0 / 0."""
+
+    def adapted(params, x):
+        return error(x + x @ params[0] @ params[1])
+
+    assert_ordinary(tx, adapted, [LIST[0], 0 * LIST[1]], X)
+
+
+def test_what_no_trial_foresees_is_skipped_if_gradients_are_held_and_else_written_whole(
+    monkeypatch,
+):
+    def overflowing(grads, _):
+        return optax.tree.scale(jnp.exp(1e3 * optax.tree.norm(grads)), grads)
+
+    tx = optax.stateless(overflowing)
+    assert_skipped(jax.jit(ox.train_step(tx, listed, memory=10**9)), tx, LIST, X)
+    plans.force("piece by piece", monkeypatch)
+    found, _, info = run(jax.jit(ox.train_step(tx, listed)), tx, LIST, X, steps=1)
+    assert not info["skipped"] and np.isinf(found).all()
+    assert_same_bits(found, run(ordinary(tx, listed), tx, LIST, X, steps=1)[0])
+
+
+def test_without_the_check_it_does_what_optax_does_in_one_pass(piece_by_piece):
     assert_ordinary(ADAM, poisoned, LIST, X, skip_nonfinite=False)
     assert plan_of(ADAM, poisoned, LIST, X, skip_nonfinite=False).work < 1.4
 
 
 @pytest.mark.parametrize("clip", [optax.identity(), CLIP])
-def test_an_optimizer_that_removes_nans_gets_them(clip):
+def test_an_optimizer_that_removes_nans_gets_them(clip, piece_by_piece):
     assert_ordinary(optax.chain(optax.zero_nans(), clip, optax.sgd(0.1)), poisoned, LIST, X)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tx", [ox.skip_nonfinite(ADAM), optax.apply_if_finite(ADAM, 3)])
 @pytest.mark.parametrize("checks", [True, False])
-def test_a_skip_wrapper_counts_its_skips(tx, checks):
+def test_a_skip_wrapper_counts_its_skips(tx, checks, piece_by_piece):
     found = run(jax.jit(ox.train_step(tx, poisoned, skip_nonfinite=checks)), tx, LIST, X)
     assert found[2]["skipped"] and found[1].total_notfinite == 2
     assert_same_bits(found[:2], run(ordinary(tx, poisoned), tx, LIST, X)[:2])
 
 
-def test_a_spike_is_a_skip():
+def test_a_spike_is_a_skip(piece_by_piece):
     tx = ox.skip_spikes(optax.sgd(1e-3), window=4)
     step = jax.jit(ox.train_step(tx, lambda p, x, gain: gain * listed(p, x)))
     params, state, info = run(step, tx, LIST, X, 1.0, steps=6)
@@ -169,16 +242,19 @@ def test_float16_without_loss_scaling_is_refused():
 
 
 def failing_at(monkeypatch, fail):
-    """Calls `fail` just after the first weight has been used up."""
+    """Calls `fail` with the next call on a weight, once the first weight has been used up."""
     params = random_like(LIST, 3, 0.1)
     compiled, waiting = call_by_call._Kind.compiled, [fail]
 
-    def checking(*arguments):
-        if waiting and any(w.is_deleted() for w in params):
-            waiting.pop()()
-        return compiled(*arguments)
+    def checking(function, *arguments):
+        takes_a_weight = any(array is w for array in arguments for w in params)
+        if waiting and takes_a_weight and any(w.is_deleted() for w in params):
+            waiting.pop()(lambda: function(*arguments))
+        return function(*arguments)
 
-    monkeypatch.setattr(call_by_call._Kind, "compiled", checking)
+    monkeypatch.setattr(
+        call_by_call._Kind, "compiled", lambda *xs: functools.partial(checking, compiled(*xs))
+    )
     return params, run(ordinary(TX, listed), TX, params, X, steps=1)[0]
 
 
@@ -194,7 +270,7 @@ def interruptible():
 def test_an_interrupt_arrives_once_the_caller_has_a_whole_model(
     monkeypatch, goes_on, interruptible
 ):
-    params, expected = failing_at(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    params, expected = failing_at(monkeypatch, lambda _: signal.raise_signal(signal.SIGINT))
     step, state = ox.train_step(TX, listed, donate=True), TX.init(params)
     with pytest.raises(KeyboardInterrupt):
         for _ in range(2 if goes_on else 1):
@@ -205,7 +281,7 @@ def test_an_interrupt_arrives_once_the_caller_has_a_whole_model(
 
 
 def test_any_other_exception_hands_the_weights_back(monkeypatch):
-    params, stepped = failing_at(monkeypatch, lambda: 1 / 0)
+    params, stepped = failing_at(monkeypatch, lambda _: 1 / 0)
     before = jax.tree.map(np.array, params)
     with pytest.raises(ZeroDivisionError) as caught:
         ox.train_step(TX, listed, donate=True)(params, TX.init(params), X)
@@ -215,8 +291,41 @@ def test_any_other_exception_hands_the_weights_back(monkeypatch):
         assert any(np.allclose(found, option, atol=1e-6) for option in options)
 
 
+def test_a_call_that_runs_out_of_memory_names_what_it_took_with_it(monkeypatch):
+    def exhausted(call):
+        call()
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    params, _ = failing_at(monkeypatch, exhausted)
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        ox.train_step(TX, listed, donate=True, memory=10**9)(params, TX.init(params), X)
+    error = caught.value
+    (lost,) = (i for i, w in enumerate(error.params) if w is None)
+    assert f"params/{lost}" in error.__notes__[1] and f"trace/{lost}" in error.__notes__[1]
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves((error.params, error.state)))
+
+
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+@pytest.mark.parametrize("callback", quick([jax.pure_callback, io_callback], jax.pure_callback))
+def test_a_callback_in_the_optimizer_that_raises_loses_nothing(callback, max_norm):
+    calls = []
+
+    def second_fails(update):
+        calls.append(None)
+        return update + np.float32(0 / (2 - len(calls)))
+
+    calling = optax.stateless_with_tree_map(lambda u, _: callback(second_fails, u, u))
+    tx, params = optax.chain(TX, calling), random_like(LIST, 3, 0.1)
+    state = tx.init(params)
+    with pytest.raises(Exception, match="ZeroDivisionError") as caught:
+        ox.train_step(tx, listed, donate=True, max_norm=max_norm)(params, state, X)
+    found = vars(caught.value).get("params", params), vars(caught.value).get("state", state)
+    assert jax.tree.structure(found) == jax.tree.structure((params, state))
+    assert np.isfinite(jax.tree.leaves(found)).all()
+
+
 @pytest.mark.parametrize("in_a_loop", [False, True])
-def test_a_teacher_that_closes_over_the_first_weights_keeps_them(in_a_loop):
+def test_a_teacher_that_closes_over_the_first_weights_keeps_them(in_a_loop, piece_by_piece):
     params = random_like(LIST, 3, 0.1)
     shared = [jax.device_put(w) for w in params]
     teacher = jax.jit(lambda x: blocks(shared, x))

@@ -1,5 +1,8 @@
 """Every sum that ends in a half-precision weight's gradient is in float32. Each of these is 1."""
 
+import inspect
+
+import equinox.internal as eqxi
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental.compute_on import compute_on
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -41,7 +45,41 @@ def on_a_mesh(table, tokens):
     return mean(look_up(table, tokens.ravel()))
 
 
+def in_equinoxs_scan(table, tokens):
+    def add(total, _):
+        return total + mean(table[0]), None
+
+    return eqxi.scan(add, 0.0, tokens[0], kind="checkpointed")[0] / tokens.shape[1]
+
+
+def computed_on_the_device(table, tokens):
+    # In later releases it is a primitive, and has to be told where its results go.
+    new = {"out_memory_spaces": jax.memory.Space.Device}
+    settings = new if new.keys() <= inspect.signature(compute_on).parameters.keys() else {}
+    return mean(compute_on(compute_type="device", **settings)(jax.jit(lambda w: w[tokens]))(table))
+
+
+def carried_through_selects(table, tokens):
+    def turn(row, token):
+        return jnp.where(token == 0, row, 0), mean(row)
+
+    return lax.scan(turn, table[0], tokens[0])[1].mean()
+
+
+def reshaped_in_a_loop(table, tokens):
+    row, total = table[0], 0
+    for _ in range(256):
+        row = row[None].reshape(1)
+        total += mean(row) + mean(-row) / -1
+    return total / 512
+
+
 LOSSES = {
+    "Equinox's checkpointed scan": in_equinoxs_scan,
+    "compute_on": computed_on_the_device,
+    "carried through selects": carried_through_selects,
+    "a cumulative sum": lambda w, i: mean(jnp.cumsum(jnp.pad(w[0], (0, i.size - 1)))),
+    "reshaped in a loop": pytest.param(reshaped_in_a_loop, marks=pytest.mark.slow),
     "nn.Embed": embedded,
     "a head in lax.map": in_chunks,
     "scaled, in a checkpoint": jax.checkpoint(lambda w, i: mean((2 * w)[i]) / 2),

@@ -430,6 +430,17 @@ def test_a_jitted_init_is_not_folded_into_constants():
     assert " reduce(" in text or " reduce-window(" in text
 
 
+def test_a_group_inside_keeps_its_own_number_of_bits():
+    groups = {"wide": ox.quantize_state(optax.trace(0.9), bits=16), "narrow": optax.trace(0.9)}
+    tx = ox.quantize_state(optax.partition(groups, {name: name for name in groups}))
+    grads = dict.fromkeys(groups, random_like(MATRIX, 0))
+    _, state = train(tx, grads, [grads] * 2)
+    assert {"uint8", "uint16"} <= {x.dtype.name for x in jax.tree.leaves(state) if x.size > 4000}
+    narrow, wide = jax.tree.leaves(ox.plain_state(state))
+    assert_close(wide, 1.9 * grads["wide"], rtol=2**-6)
+    assert_close(narrow, 1.9 * grads["narrow"], rtol=0.5)
+
+
 def test_one_inside_another_raises_no_alarm():
     tx = ox.quantize_state(ox.quantize_state(ADAM))
     assert_close(train(tx, MATRIX, [MATRIX])[0], train(ADAM, MATRIX, [MATRIX])[0], atol=1e-5)

@@ -52,14 +52,12 @@ class Choice:
 
     def check(self, step: Step, stored: Tree) -> None:
         """Refuses codes where `init` could not see that none will do, and warns of wide state."""
-        params = []
-        for leaf in step.leaves:
-            known = is_trainable(leaf.dtype) and leaf.shape is not None
-            params.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if known else None)
         with_paths, treedef = jax.tree.flatten_with_path(stored, is_leaf=is_codes)
         decoded = [codes.abstract(leaf) for _, leaf in with_paths]
         coded = {i for i, (_, leaf) in enumerate(with_paths) if is_codes(leaf)}
-        weights, state = step.tree(params), treedef.unflatten(decoded)
+        state = treedef.unflatten(decoded)
+        params = _abstract_params(step, state)
+        weights = step.tree(params)
         call = self, step.treedef, tuple(params), treedef, tuple(decoded)
 
         def rows(indices: set[int]) -> list[tuple[str, str]]:
@@ -107,6 +105,20 @@ class Choice:
                 if i in chosen and self.keep(StatePath(path)):
                     chosen.remove(i)
         return chosen
+
+
+def _abstract_params(step: Step, state: Tree) -> list[jax.ShapeDtypeStruct | None]:
+    """As `init` saw them. Only the state shows a leaf that this call hides, as Equinox may."""
+    shapes = [leaf.shape for leaf in step.leaves]
+    if any(leaf.left_out and leaf.shape is None for leaf in step.leaves):
+        for i, own in enumerate(ownership.owned_leaves(step.tree(step.grads), state)):
+            if shapes[i] is None:
+                shapes[i] = max(map(shape_of, own), key=math.prod, default=None)
+    params = []
+    for leaf, shape in zip(step.leaves, shapes, strict=True):
+        is_known = is_trainable(leaf.dtype) and shape is not None
+        params.append(jax.ShapeDtypeStruct(shape, leaf.dtype) if is_known else None)
+    return params
 
 
 @functools.lru_cache(maxsize=16)  # An eager loop asks on every step.

@@ -12,20 +12,20 @@ from optx_safe._base.trees import Leaves, Tree
 from optx_safe._contract.step import Step
 from optx_safe._inner.inner import Inner
 from optx_safe._inspection import ownership
+from optx_safe._ir import platforms
 from optx_safe._numerics import codes, devices
 from optx_safe._numerics.leaf_order import LeafOrder
 from optx_safe._numerics.noise import Seeds
 from optx_safe._stages import walk
 
 
-def update(
-    inner: Inner, step: Step, state: Tree, seeds: jax.Array, bits: int
-) -> tuple[Leaves, Tree]:
+def update(inner: Inner, step: Step, state: Tree, seeds: jax.Array) -> tuple[Leaves, Tree]:
     """Decodes `state`, runs `inner`, and encodes the result. `seeds` has a row for each leaf."""
     stored, treedef = jax.tree.flatten(state, is_leaf=is_codes)
     coded = {i: leaf for i, leaf in enumerate(stored) if is_codes(leaf)}
     if not coded:
         return inner.update(step, state)
+    bits = {i: codes.dtype_and_bits(node)[1] for i, node in coded.items()}
 
     def run(coded: dict[int, Codes]) -> tuple[Leaves, Leaves]:
         wide = [codes.decode(coded[i]) if i in coded else leaf for i, leaf in enumerate(stored)]
@@ -33,7 +33,7 @@ def update(
         return updates, jax.tree.leaves(new)
 
     def headers_of(new: Leaves) -> dict[int, jax.Array]:
-        return {i: codes.header_for(new[i], coded[i].header, bits=bits) for i in coded}
+        return {i: codes.header_for(new[i], coded[i].header, bits=bits[i]) for i in coded}
 
     has_branches = any(stage.ran for _, stage in walk.nodes(state))
     if has_branches or not any(map(is_traced, jax.tree.leaves(coded))):
@@ -55,7 +55,7 @@ def update(
             updates[owner], waiting = order.hold(updates[owner])
             for i in own:
                 header = devices.resharded_like(headers[i], coded[i].header)
-                new[i] = codes.encode(new[i], header, Seeds.of(seeds, i), waiting, bits=bits)
+                new[i] = codes.encode(new[i], header, Seeds.of(seeds, i), waiting, bits=bits[i])
                 order.done(*new[i].codes.values())
     return updates, treedef.unflatten(new)
 
@@ -76,5 +76,5 @@ def _with_headers(
         again = lax.optimization_barrier(coded)
         return headers_of(run(again)[1])
 
-    headers = lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, default=lambda: headers_of(new))
+    headers = platforms.tuned(cuda=on_gpu, rocm=on_gpu, default=lambda: headers_of(new))
     return updates, new, headers

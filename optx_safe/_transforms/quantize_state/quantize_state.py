@@ -119,7 +119,7 @@ def quantize_state(
             choice.check(step, stored)
         step = step.with_keywords(**_for_those_inside(stored))
         state = state._replace(dither_step=state.dither_step + 1)
-        steps, new = coded_step.update(wrapped, step, stored, _seeds(state), width)
+        steps, new = coded_step.update(wrapped, step, stored, _seeds(state))
         # Moving a box keeps the order of the leaves, so this puts each back where it was.
         new = jax.tree.structure(state.inner_state).unflatten(jax.tree.leaves(new))
         return steps, state._replace(inner_state=new)
@@ -139,13 +139,22 @@ def _seeds(state: QuantizedState) -> jax.Array:
 
 
 def _check_codes(state: Tree, bits: int) -> None:
-    def well_formed(node: Any) -> Any:
+    """Those of another `quantize_state` inside have that one's number of bits."""
+
+    def well_formed(node: Any, bits: int | None) -> Any:
+        if isinstance(node, QuantizedState):
+            return jax.tree.map(lambda inside: well_formed(inside, None), node, is_leaf=is_codes)
         if not is_codes(node):
             return node
-        (code,), (dtype, _) = node.codes.values(), codes.dtype_and_bits(node)
+        (code,), (dtype, own) = node.codes.values(), codes.dtype_and_bits(node)
+        bits = bits or own
         return Codes(
             {codes.key_for(dtype, bits): jax.ShapeDtypeStruct(shape_of(code), f"uint{bits}")},
             jax.ShapeDtypeStruct(shape_of(node.header), jnp.uint16),
         )
 
-    checks.require_alike(_WHO, _SETTINGS, state, jax.tree.map(well_formed, state, is_leaf=is_codes))
+    def is_a_node(node: Any) -> bool:
+        return is_codes(node) or isinstance(node, QuantizedState)
+
+    expected = jax.tree.map(lambda node: well_formed(node, bits), state, is_leaf=is_a_node)
+    checks.require_alike(_WHO, _SETTINGS, state, expected)
