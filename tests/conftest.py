@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 
 def _reads_programs(item):
     """These read JAX's own programs, whose primitives and parameters change between releases."""
-    return item.path.parent.name in ("ir", "training")
+    return item.path.parent.name in ("ir", "engine", "training")
 
 
 def _can_differ(item, seen):

@@ -67,7 +67,7 @@ class Scope(Builder):
         for op in ops:
             for output, position in op.overwrites.items():
                 if op.inputs[position] in buffers:
-                    buffers[op.outputs[output]] = buffers[op.inputs[position]]
+                    buffers[op.outputs[output]] = buffers.pop(op.inputs[position])
         overwrites = {i: buffers[var] for i, var in enumerate(program.outputs) if var in buffers}
         body = self.fingerprints.shared(program)
         self.add(task_op(task, body, program.inputs, program.outputs, overwrites))

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, is_half
+from optx_safe._ir import contexts
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.program import Op, Program, Var, once_for_each_program
 from optx_safe._ir.rewriting import with_bodies
@@ -46,7 +47,8 @@ def in_float32(builder: Builder, op: Op) -> Sequence[Var]:
     params = op.params
     if "update_jaxpr" in params:  # A scatter carries its addition with it.
         scalar = jax.ShapeDtypeStruct((), FLOAT32)
-        params = {**params, "update_jaxpr": jax.make_jaxpr(lax.add)(scalar, scalar).jaxpr}
+        with contexts.entered(op.context, ()):
+            params = {**params, "update_jaxpr": jax.make_jaxpr(lax.add)(scalar, scalar).jaxpr}
     return builder.add(op.replace(inputs=inputs, outputs=_wide(op.outputs, [0]), params=params))
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from optx_safe._base.trees import Tree
 from optx_safe._ir.program import Var
-from optx_safe._numerics import devices, norms
+from optx_safe._numerics import codes, devices, norms
 from optx_safe._numerics.devices import Axes
 from optx_safe._training import finite
 from optx_safe._training.leaf_inliner import LeafInliner
@@ -109,7 +109,12 @@ class Check:
         old = self._old
         if (header := self._optimizer.headers.get(array)) is None:
             return (old[array], None), (new[array], None)
-        return (old[array], old[header]), (new[array], new.get(header, old[header]))
+        stored = old[array], old[header]
+        # Codes are finite where their values are, so the check need not encode those.
+        maker = self._builder.makers.get(new[array])
+        if maker and maker.params.get("name") == codes.encode.__name__:
+            return stored, (maker.inputs[0], None)
+        return stored, (new[array], new.get(header, old[header]))
 
 
 @jax.jit

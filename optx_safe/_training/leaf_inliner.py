@@ -23,14 +23,13 @@ class LeafInliner(Inliner):
         super().__init__()
         self.ownership = ownership
         self._branches: list[tuple[Op, int]] = []  # Of the conditionals that are being opened.
-        self._on_device: dict[Var, Var] = {}
+        self.makers: dict[Var, Op] = {}
 
     def add(self, op: Op) -> Sequence[Var]:
         for cond, branch in self._branches:
             if op.runs_once or (platforms.depends_on_the_platform(cond) and _may_not_lower(op)):
                 op = _only_in(cond, branch, op)
-        if op.name == "device_put" and op.inputs[0].memory_space == contexts.DEVICE:
-            self._on_device[op.outputs[0]] = op.inputs[0]
+        self.makers.update(dict.fromkeys(op.outputs, op))
         self.ownership.see(op)
         return super().add(op)
 
@@ -45,11 +44,10 @@ class LeafInliner(Inliner):
 
     def on_device(self, var: Var) -> Var:
         """State may live in the host's memory, where nothing is computed."""
-        if var.memory_space == contexts.DEVICE:
-            return var
-        if var not in self._on_device:
-            self._on_device[var] = self._moved_to(contexts.DEVICE, var)
-        return self._on_device[var]
+        maker = self.makers.get(var)
+        if var.memory_space != contexts.DEVICE and maker and maker.name == "device_put":
+            (var,) = maker.inputs
+        return self._moved_to(contexts.DEVICE, var)
 
     def select(self, index: Var, *options: Var) -> Var:
         """The result lives where the first option does."""

@@ -94,7 +94,7 @@ class Trials:
     def _stand_in(self, statistic: Var) -> Var:
         """A flag gets the value that changes nothing in its reduction."""
         if statistic.dtype == BOOL:
-            maker = self._program.makers.get(statistic)
+            maker = self._builder.makers.get(statistic)
             return self._filled(statistic.aval, not (maker and maker.name == "reduce_or"))
         return self._filled(statistic.aval, _FAINT if is_trainable(statistic.dtype) else 0)
 

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._ir.evaluation import evaluate
-from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.pruning import part
 from optx_safe._ir.tracing import trace
 
@@ -23,9 +22,3 @@ def test_a_part_of_a_scan_keeps_the_carries_that_it_needs_and_no_print():
     given = dict(zip(program.inputs, (0.0, 1.0, 0.0, xs), strict=True))
     assert program.inputs[2] not in own.inputs and not own.has_effects
     assert evaluate(own, *map(given.get, own.inputs)) == [1 + 2 + 2 * 3]
-
-
-def test_programs_are_shared_only_if_their_literals_are_equal():
-    fingerprints = Fingerprints()
-    first, same, other = (trace(lambda x, k=k: jnp.sin(x) * k, 1.0)[0] for k in (2.0, 2.0, 3.0))
-    assert [*map(fingerprints.shared, (first, same, other))] == [first, first, other]

@@ -11,6 +11,7 @@ from optx_safe._ir.rewriting import flattened
 from optx_safe._ir.row_loops import with_a_loop
 from optx_safe._ir.slicing import Axis, Slicing
 from optx_safe._ir.tracing import trace
+from optx_safe._ir.verify import verify
 from tests.helpers import assert_close, random_like
 
 X = random_like(jnp.zeros((5, 7, 4)), 0)
@@ -30,6 +31,14 @@ FUNCTIONS = {
     "clipped lookup": (lambda x: x.at[:, IDS].get(mode="clip"), {0, 1, 2}),
     "take_along_axis": (lambda x: jnp.take_along_axis(x, np.ones((5, 7, 1), int), 2), {0, 1, 2}),
     "scatter": (lambda x: x.at[:, IDS].add(np.arange(6.0).reshape(2, 3, 1)), {0, 1, 2}),
+    "roll and barrier": (lambda x: lax.optimization_barrier((jnp.roll(x, 1, 1), x[0]))[0], {0, 2}),
+    "tile": (lambda x: lax.cummax(jnp.tile(x, (1, 2, 1)), 1), {0, 2}),
+    "pooling": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3, 1), (1, 2, 1), "SAME"), {0, 2}),
+    "scatter of maxima": (lambda x: x.at[:, IDS].max(0.5), {0, 2}),
+    "special functions": (
+        lambda x: lax.bessel_i0e(x) * lax.igamma(1 + x * x, jnp.exp(x)),
+        {0, 1, 2},
+    ),
     "cond": (lambda x: lax.cond(jnp.zeros(()) < 1, lambda x: x * x[:, :, :1], jnp.sin, x), {0, 1}),
 }
 
@@ -44,6 +53,7 @@ def test_tiles_of_any_size_give_the_whole(name):
         if not slicing.follow({program.inputs[0]: Axis(axis)}).split(program.outputs)[1]:
             found.add(axis)
             tiled = with_a_loop(slicing, 2, {}, lambda body: body)
+            verify(tiled)
             results = jax.jit(lambda x, tiled=tiled: evaluate(tiled, x))(X)
             assert_close(results, jax.tree.leaves(jax.jit(function)(X)), atol=1e-5)
     assert found == expected
