@@ -21,15 +21,22 @@ def evaluate(program: Program, *arguments: Any) -> list[Any]:
     """Its tasks run one after another, and XLA can merge none with another."""
     values = dict(zip(program.inputs, arguments, strict=True))
     token = None
+
+    def taken(variables: Sequence[Var]) -> list[Any]:
+        for var in variables:
+            if isinstance(pending := values.get(var), turns.PendingRows):
+                values[var] = pending.taken(token)
+        return read(variables, values)
+
     for op in program.ops:
-        inputs = read(op.inputs, values)
+        inputs = taken(op.inputs)
         if op.task:
             token = fences.first_token() if token is None else token
             token, results = _fenced(op.bodies[0], tuple(op.overwrites.items()))(token, *inputs)
         else:
             results = run(op, *inputs)
         values.update(zip(op.outputs, results, strict=True))
-    return read(program.outputs, values)
+    return taken(program.outputs)
 
 
 def evaluate_apart(program: Program, *arguments: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,21 @@ _JOIN = {
 }
 
 
+class PendingRows(NamedTuple):
+    """A turn's rows of an array, which its body takes when it first needs them."""
+
+    array: Any
+    number: Any
+    rows: Rows
+    like: Var
+
+    def taken(self, token: jax.Array | None = None) -> jax.Array:
+        """After the task that gave `token`. Otherwise a GPU takes all rows in one early kernel."""
+        number = self.number if token is None else lax.optimization_barrier((token, self.number))[1]
+        with contexts.entered(None, [self.like]):
+            return _restored(rows_of(self.array, number, self.rows, self.like), self.like)
+
+
 def run_loop(
     op: Op, bodies: Sequence[Callable[..., Arrays]], inputs: Arrays, is_unrolled: bool = False
 ) -> Arrays:
@@ -43,8 +58,8 @@ def run_loop(
             if rows is not None and var.is_ref:
                 array = jax.new_ref(array[number])
             elif rows is not None:
-                with contexts.entered(None, [var]):
-                    array = _restored(rows_of(array, number, rows, var), var)
+                array = PendingRows(array, number, rows, var)
+                array = array.taken() if is_unrolled else array
             arguments.append(array)
         new = []
         for old, result, how in zip(state, body(*arguments), loop.writes, strict=True):
