@@ -3,8 +3,10 @@
 JAX differentiates the whole loss. The engine only reorders, recomputes and tiles that program.
 
 ```text
+passes      the order in which the rewrites below are run
 gradient    the differentiated loss, with each weight's gradient as a list of terms
-wide_sums   makes its sums float32
+fresh_noise gives each micro-batch its own random numbers
+wide_sums   makes its sums float32, with `wide_carries` for those that loops carry
 stacks/     has a scan over layers keep only its carries, and read its weights by rows
 tables      computes a large table's gradient in blocks
 forward     orders the forward operations

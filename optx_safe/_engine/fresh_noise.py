@@ -16,15 +16,15 @@ from optx_safe._ir.program import Op, Program, Var, all_ops, once_for_each_progr
 from optx_safe._ir.rules import first_operand, rule_of
 
 Sources = frozenset[Var]
+_VARYING = frozenset([Var(None)])  # The label of all that differs between micro-batches.
 
 
 def stale_sources(program: Program, seeds: Sequence[Var], varying: Collection[Var]) -> Sources:
     """The `seeds` of each draw whose key comes from nothing that is `varying`."""
     if not (seeds and _has_keys(program)):
         return frozenset()
-    given = [frozenset([var] if var in seeds or var in varying else []) for var in _given(program)]
-    stale = [origins for origins in _draws(program, given) if origins.isdisjoint(varying)]
-    return frozenset().union(*stale)
+    draws = _draws(program, _of(_given(program), _labelled(seeds, varying)))
+    return frozenset().union(*filter(_VARYING.isdisjoint, draws))
 
 
 def refreshed(gradient: Gradient, who: str, stale: Sources) -> Gradient:
@@ -33,13 +33,13 @@ def refreshed(gradient: Gradient, who: str, stale: Sources) -> Gradient:
         return gradient
     program, builder = gradient.program, Builder()
     varying = [gradient.number, *gradient.batch]
-    origins = {var: frozenset([var]) for var in (*stale, *varying)}
+    origins = _labelled(stale, varying)
     folded: dict[Var, Var] = {}
 
     def fold_if_stale(var: Var) -> None:
         if _is_a_key(var) and origins.get(var) and origins[var] <= stale:
             folded[var] = builder.apply(_folded, var, gradient.number)
-            origins[var] |= {gradient.number}
+            origins[var] |= _VARYING
 
     for var in sorted(stale):
         fold_if_stale(var)
@@ -66,6 +66,10 @@ def _has_keys(program: Program) -> bool:
     return any(is_key(var.dtype) for op in all_ops(program) for var in op.inputs)
 
 
+def _labelled(seeds: Collection[Var], varying: Collection[Var]) -> dict[Var, Sources]:
+    return {var: frozenset([var]) for var in seeds} | dict.fromkeys(varying, _VARYING)
+
+
 def _given(program: Program) -> list[Var]:
     return [*program.inputs, *program.constants]
 
@@ -84,22 +88,30 @@ def _origins(program: Program, given: tuple[Sources, ...]) -> dict[Var, Sources]
 
 
 def _after(op: Op, given: tuple[Sources, ...]) -> Sequence[Sources]:
-    """The labels of its outputs. What only travels beside a key, or picks a branch, adds none."""
+    """The labels of its outputs. What only travels beside a key adds none."""
     if rule_of(op).is_pairwise:
         return given
+    if op.name == "select_n":
+        return [_steering(given[0]).union(*given[1:])]
     if not (op.bodies and any(given)):
-        data = given[1:] if op.name == "select_n" else given
-        return [frozenset().union(*data)] * len(op.outputs)
-    bodies = op.bodies[1:] if rule_of(op).control == "while" else op.bodies
+        return [frozenset().union(*given)] * len(op.outputs)
     while True:
-        each = [_of(body.outputs, _origins(body, given[first_operand(op) :])) for body in bodies]
-        results = [frozenset().union(*options) for options in zip(*each, strict=True)]
+        operands = given[first_operand(op) :]
+        each = [_of(body.outputs, _origins(body, operands)) for body in op.bodies]
+        tests = each.pop(0) if rule_of(op).control == "while" else given[: first_operand(op)]
+        steering = _steering(frozenset().union(*tests))
+        results = [steering.union(*options) for options in zip(*each, strict=True)]
         grown = list(given)
         for output, position in op.overwrites.items():
             results[output] = grown[position] = given[position] | results[output]
         if tuple(grown) == given:
             return results
         given = tuple(grown)
+
+
+def _steering(labels: Sources) -> Sources:
+    """A batch that only picks a branch, or the number of turns, does not make a key fresh."""
+    return labels - _VARYING
 
 
 def _draws(program: Program, given: Sequence[Sources]) -> Iterator[Sources]:

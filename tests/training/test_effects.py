@@ -92,6 +92,22 @@ def test_a_pure_callback_that_draws_noise(model, kind, monkeypatch):
     assert len(calls) == 2
 
 
+def test_a_pure_callback_in_a_checkpointed_map():
+    calls = []
+
+    def row(w, x):
+        gain = jax.pure_callback(lambda _: np.float32(calls.append(None) or 2), shape(), x)
+        return jnp.sin(gain * x @ w)
+
+    def loss(w, x):
+        return error(jax.lax.map(jax.checkpoint(functools.partial(row, w)), x))
+
+    found = run(jax.jit(ox.train_step(TX, loss)), TX, LIST[0], X, steps=1)
+    known = ordinary(TX, lambda w, x: error(jnp.sin(2 * x @ w)))
+    assert_close(found, run(known, TX, LIST[0], X, steps=1), atol=1e-5)
+    assert len(calls) == len(X)
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_callback_in_a_backward_rule_whose_result_is_used(count, either_plan):
     calls = []

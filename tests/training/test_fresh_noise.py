@@ -116,6 +116,18 @@ def test_a_key_is_fresh_whatever_it_has_passed_through(name):
     assert_close(info["aux"], np.array([first, second]))
 
 
+@pytest.mark.parametrize(
+    "key_of",
+    [
+        lambda step: jax.lax.fori_loop(0, step, lambda _, key: jax.random.split(key)[0], KEY),
+        lambda step: jax.lax.cond(step > 0, lambda: KEY, lambda: jax.random.key(2)),
+    ],
+    ids=["turns", "branch"],
+)
+def test_so_is_one_that_an_argument_only_steers(key_of):
+    assert len(np.unique(draws(lambda step: normal(key_of(step)), 2, jnp.int32(3)))) == 2
+
+
 def draws_in(key):
     return ox.microbatched_grad(lambda w, x: (w, normal(key)), 4, has_aux=True)(1.0, X)[0][1]
 

@@ -161,7 +161,7 @@ def test_state_that_lives_in_the_hosts_memory(max_norm, either_plan):
     def loss(params, x):
         return error(blocks(params, x))
 
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = X.sharding.with_memory_kind("pinned_host")
     tx = optax.GradientTransformation(lambda params: moved(host, adam.init(params)), update)
     step = jax.jit(ox.train_step(tx, loss, max_norm=max_norm))
     expected = run(ordinary(adam, loss, max_norm=max_norm), adam, LIST, X)

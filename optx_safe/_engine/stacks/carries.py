@@ -1,6 +1,6 @@
 """Having a forward loop keep only its carries, from which the backward one computes the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder
@@ -12,37 +12,41 @@ from optx_safe._ir.replays import without_replays
 
 def with_carries_only(gradient: Gradient) -> Gradient:
     """For each stack, and each loop with a `jax.checkpoint` round its body, which asks for this."""
-    return _rewritten(gradient, lambda first, second: first.is_stack or _is_checkpointed(second))
+
+    def are_chosen(forward: Op, backward: Op) -> bool:
+        written = {(x.outer, x.how) for x in body_of(forward).outs if isinstance(x.how, Rows)}
+        reads_it = any((port.outer, port.rows) in written for port in body_of(backward).ins)
+        return reads_it and (forward.is_stack or any(x.is_replay for x in backward.bodies[0].ops))
+
+    return _rewritten(gradient, are_chosen)
 
 
 def with_callbacks_kept(gradient: Gradient) -> Gradient:
     """A loop with a checkpoint round its body would call back again in the backward half."""
     if not gradient.program.calls_back:
         return gradient
-    return _rewritten(gradient, lambda first, second: first.calls_back and _is_checkpointed(second))
+    return _rewritten(gradient, lambda *pair: bool(_callbacks(pair[0]) & _callbacks(pair[1])))
 
 
-def _rewritten(gradient: Gradient, is_chosen: Callable[[Op, Op], bool]) -> Gradient:
+def _callbacks(loop: Op) -> set[Hashable]:
+    return {op.params["callback"] for op in loop.bodies[0].ops if op.name == "pure_callback"}
+
+
+def _rewritten(gradient: Gradient, are_chosen: Callable[[Op, Op], bool]) -> Gradient:
     ops = list(gradient.program.ops)
     loops = [i for i, op in enumerate(ops) if op.loop]
     forward = [i for i in loops if gradient.cotangents.isdisjoint(ops[i].inputs)]
     for j in sorted(set(loops).difference(forward)):
-        for i in [i for i in forward if is_chosen(ops[i], ops[j])]:
-            if _are_a_pair(ops[i], ops[j]):
+        for i in forward:
+            if are_chosen(ops[i], ops[j]) and _can_be_merged(ops[i], ops[j]):
                 ops[i], ops[j] = _recomputing(ops[i], ops[j])
     return gradient.with_terms(ops, gradient.terms)
 
 
-def _is_checkpointed(backward: Op) -> bool:
-    return any(op.is_replay for op in backward.bodies[0].ops)
-
-
-def _are_a_pair(forward: Op, backward: Op) -> bool:
+def _can_be_merged(forward: Op, backward: Op) -> bool:
     assert forward.loop and backward.loop
-    written = {(out.outer, out.how) for out in body_of(forward).outs if isinstance(out.how, Rows)}
-    reads_it = any((port.outer, port.rows) in written for port in body_of(backward).ins)
     has_effects = pruned_op(forward, forward.outputs, with_effects=False).has_effects
-    return reads_it and forward.loop.turns == backward.loop.turns and not has_effects
+    return forward.loop.turns == backward.loop.turns and not has_effects
 
 
 def _recomputing(forward: Op, backward: Op) -> tuple[Op, Op]:
