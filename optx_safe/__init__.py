@@ -52,7 +52,7 @@ from optx_safe._transforms.skipping.loss_scaling import loss_scaling
 from optx_safe._transforms.skipping.skip_nonfinite import skip_nonfinite
 from optx_safe._transforms.skipping.skip_spikes import skip_spikes
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AccumulateState",
     "Accumulator",

@@ -1,16 +1,21 @@
 """Traced functions as programs that can be read, rewritten and run. It knows nothing of training.
 
 ```text
-program       the one form of graph: variables, operations, loops
+program       the one form of graph: variables, operations, loops, and what is live in it
 rules, axes   what each primitive does, in one table
 tracing       from a Python function to a program
 evaluation    from a program back to JAX, with `turns` for loops and `fences` for tasks
+verify        whether a program is well formed
 building      writing new programs, with `loops` for their loops
 pruning       the part of a program that some results need
-rewriting     opening calls, and merging values that are computed twice
-slicing       computing a program a few rows at a time; `tiling` does that for its large values
+rewriting     opening calls, and changing bodies
+replays       merging what a checkpoint computes twice
+slicing       following an axis through a program; `row_loops` puts what it finds in a loop
+tiling        such loops for large values
 conditionals  keeping large values inside the branches that need them
+reductions    keeping reductions out of the fusions that a CPU gets wrong
 cost          the bytes and the matrix products that a program needs
+contexts      meshes and memory spaces; `platforms` guesses the device
 printing      a program as text
 fingerprint   telling when two programs are the same
 outline       a program reduced to what is computed from what, for `_inspection`

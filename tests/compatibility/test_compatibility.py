@@ -126,6 +126,20 @@ def test_those_of_the_second_release_unpickle():
     assert ox.apply_updates(jnp.zeros((2, 2)), saved["rows"]).tolist() == [[0, 0], [1, 1]]
 
 
+def test_released_steps_unpickle_with_their_settings():
+    """Each has `sgd(0.5)`, and the loss `w @ x`, whose gradient is `x`."""
+    steps = pickle.loads((RELEASED / "5/steps.pickle").read_bytes())
+
+    def stepped(step, x):
+        return step(jnp.zeros(2), ox.sgd(0.5).init(jnp.zeros(2)), x)[0]
+
+    x = jnp.array([3.0, 4.0])
+    assert stepped(steps["plain"], x).tolist() == [-1.5, -2]
+    assert stepped(steps["with settings"], x).tolist() == [-0.75, -1]  # Clipped to 2.5.
+    each = jax.vmap(lambda x: stepped(steps["replicas"], x), axis_name="i")(jnp.stack([x, 3 * x]))
+    assert each.tolist() == [[-3, -4]] * 2
+
+
 def test_a_run_that_skip_spikes_had_stalled_goes_on():
     state = pickle.loads((RELEASED / "2/stalled_skip_spikes.pickle").read_bytes())
     assert train(ox.skip_spikes(ox.sgd(1.0)), 0.0, [1.0, 0.0, 0.0] * 10, state=state)[0] == -10
