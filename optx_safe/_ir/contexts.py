@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from optx_safe._ir.program import Var
+from optx_safe._ir.program import MemorySpace, Var
 
 Manager = contextlib.AbstractContextManager[Any]
 DEVICE = jax.memory.Space.Device
@@ -27,5 +27,5 @@ def entered(context: Any, variables: Iterable[Var]) -> Manager:
     return contextlib.nullcontext()
 
 
-def moved_to(space: jax.memory.Space, array: Any) -> Any:
+def moved_to(space: MemorySpace, array: Any) -> Any:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)

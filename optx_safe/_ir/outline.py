@@ -31,6 +31,10 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+def is_a_call_of(op: Op, jitted_kernel: Any) -> bool:
+    return op.params.get("name") == jitted_kernel.__name__
+
+
 def outline(program: Program, depth: Depth) -> Program:
     """It has no bodies, and cannot be run."""
     if depth == "closed":

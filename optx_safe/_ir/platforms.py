@@ -29,7 +29,7 @@ def platform_of(variables: Iterable[Var]) -> str:
 
 def platform_of_arrays(arrays: Iterable[Any]) -> str:
     """Where JAX would run a call on them. They may be shapes."""
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     for array in arrays:
         sharding = getattr(array, "sharding", None)
         if getattr(array, "committed", True) and isinstance(sharding, jax.sharding.Sharding):

@@ -16,6 +16,7 @@ from optx_safe._base.dtypes import Dtype
 from optx_safe._base.trees import Shape, Tree
 
 Label = TypeVar("Label")
+MemorySpace = Any  # A member of `jax.memory.Space`.
 Reduction = Literal["sum", "max", "min", "and", "or"]
 SMALL = 4096  # Elements. So few are not worth slicing, or computing twice.
 # JAX lists these among an equation's effects, but nothing outside the program can see them.
@@ -57,7 +58,7 @@ class Var:
         return isinstance(self.aval, AbstractRef)
 
     @property
-    def memory_space(self) -> jax.memory.Space:
+    def memory_space(self) -> MemorySpace:
         return getattr(self.aval, "memory_space", jax.memory.Space.Device)
 
     def is_sharded(self, axis: int) -> bool:

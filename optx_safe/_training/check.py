@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._base.trees import Tree
+from optx_safe._ir.outline import is_a_call_of
 from optx_safe._ir.program import Var
 from optx_safe._numerics import codes, devices, norms
 from optx_safe._numerics.devices import Axes
@@ -112,7 +113,7 @@ class Check:
         stored = old[array], old[header]
         # Codes are finite where their values are, so the check need not encode those.
         maker = self._builder.makers.get(new[array])
-        if maker and maker.params.get("name") == codes.encode.__name__:
+        if maker and is_a_call_of(maker, codes.encode):
             return stored, (maker.inputs[0], None)
         return stored, (new[array], new.get(header, old[header]))
 

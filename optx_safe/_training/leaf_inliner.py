@@ -10,7 +10,7 @@ from optx_safe._base.trees import Tree
 from optx_safe._engine.update import Ownership
 from optx_safe._ir import contexts, platforms
 from optx_safe._ir.building import Builder
-from optx_safe._ir.program import Op, Program, Var, all_ops, closed
+from optx_safe._ir.program import MemorySpace, Op, Program, Var, all_ops, closed
 from optx_safe._ir.rewriting import Inliner, with_bodies
 from optx_safe._ir.rules import has_a_rule, rule_of
 from optx_safe._ir.tracing import trace
@@ -84,7 +84,7 @@ class LeafInliner(Inliner):
         each = zip(*options, strict=True)
         return [own[0] if len(set(own)) == 1 else self.select(index, *own) for own in each]
 
-    def _moved_to(self, space: jax.memory.Space, var: Var) -> Var:
+    def _moved_to(self, space: MemorySpace, var: Var) -> Var:
         if var.memory_space == space:
             return var
         return self.apply(functools.partial(contexts.moved_to, space), var)
