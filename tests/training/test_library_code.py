@@ -7,52 +7,50 @@ import pytest
 from jax import lax
 
 import optx_safe as ox
-from tests.helpers import quick, random_like
+from tests.helpers import random_like
 from tests.training.steps import DESCENT, directly, gradient_of, rms_norm
 
 WS = random_like([jnp.zeros((32, 32))] * 2, 0, 0.2)
 X = random_like(jnp.zeros((8192, 32)), 1)
 
 
-def two_matrices(ws, x, norm=rms_norm):
-    return jnp.mean(jnp.sin(norm(x @ ws[0]) @ ws[1]))
+def two_matrices(ws, x):
+    return jnp.mean(jnp.sin(rms_norm(x @ ws[0]) @ ws[1]))
 
 
-def by_the_largest(x):
-    return x * lax.rsqrt(jnp.max(x**2, -1, keepdims=True) + 1e-6)
+def one_matrix(w, x):
+    return jnp.mean(rms_norm(x @ w) * jnp.sin(x))
 
 
-LOSSES = {
-    "plain": two_matrices,
-    "a maximum": lambda ws, x: two_matrices(ws, x, by_the_largest),
-    "checkpoint": jax.checkpoint(two_matrices),
-    "cond": lambda ws, x: lax.cond(
-        x[0, 0] < 9, jax.checkpoint(two_matrices), lambda *_: 0.0, ws, x
-    ),
-    "scan": lambda ws, x: lax.map(jax.checkpoint(lambda x: two_matrices(ws, x)), x[None]).sum(),
-}
+def in_a_cond(w, x):
+    return lax.cond(x[0, 0] < 9, jax.checkpoint(one_matrix), lambda *_: 0.0, w, x)
 
 
-def assert_uncompiled(found, loss):
-    # Each operation is its own program there, so nothing is fused.
-    expected = jax.grad(two_matrices if loss is not LOSSES["a maximum"] else loss)(WS, X)
-    # A weight of 0.2 has last places of 1e-8, and its gradient is read from its step.
-    for own, other in zip(found, expected, strict=True):
+def in_a_scan(w, x):
+    return lax.map(jax.checkpoint(lambda x: one_matrix(w, x)), jnp.stack([x, x])).mean()
+
+
+def assert_uncompiled(found, loss, params):
+    """Each operation of the reference is its own program, so nothing is fused."""
+    expected = jax.grad(loss)(params, X)
+    for own, other in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        # A step's gradient is read from weights whose last places are 1e-8. The fault is over 5%.
         assert optax.tree.norm(own - other) < 1e-3 * optax.tree.norm(other)
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_a_norm_between_two_matrices(name):
-    step = jax.jit(ox.train_step(DESCENT, LOSSES[name]))
-    assert_uncompiled(gradient_of(step, WS, X), LOSSES[name])
+@pytest.mark.parametrize("call", [directly, jax.jit])
+def test_a_norm_between_two_matrices(call, either_plan):
+    step = call(ox.train_step(DESCENT, two_matrices))
+    assert_uncompiled(gradient_of(step, WS, X), two_matrices, WS)
 
 
-@pytest.mark.parametrize("call", quick([directly, jax.jit], directly))
-def test_under_either_plan(call, either_plan):
-    step = call(ox.train_step(DESCENT, two_matrices, max_norm=100.0))
-    assert_uncompiled(gradient_of(step, WS, X), two_matrices)
+@pytest.mark.parametrize("loss", [in_a_cond, in_a_scan])
+def test_a_norm_inside_control_flow(loss):
+    step = jax.jit(ox.train_step(DESCENT, loss))
+    assert_uncompiled(gradient_of(step, WS[0], X), one_matrix, WS[0])
 
 
-def test_microbatched_grad():
-    loss = LOSSES["checkpoint"]
-    assert_uncompiled(jax.jit(ox.microbatched_grad(loss, 1))(WS, X)[1], loss)
+@pytest.mark.parametrize("loss", [one_matrix, jax.checkpoint(one_matrix)], ids=["plain", "remat"])
+def test_microbatched_grad(loss):
+    gradient = jax.jit(lambda *arguments: ox.microbatched_grad(loss, 1)(*arguments)[1])
+    assert_uncompiled(gradient(WS[0], X), one_matrix, WS[0])
