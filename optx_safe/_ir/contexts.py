@@ -1,7 +1,7 @@
 """The settings under which an operation is traced, and the memory in which its values live."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from optx_safe._ir.program import MemorySpace, Var
 
 Manager = contextlib.AbstractContextManager[Any]
 DEVICE = jax.memory.Space.Device
+# Older releases of JAX have it under another name.
+reshard: Callable[..., Any] = getattr(jax, "reshard", None) or jax.sharding.reshard
 
 
 def entered(context: Any, variables: Iterable[Var]) -> Manager:
@@ -25,6 +27,15 @@ def entered(context: Any, variables: Iterable[Var]) -> Manager:
         if not mesh.empty and mesh != current:
             return jax.sharding.use_abstract_mesh(mesh)
     return contextlib.nullcontext()
+
+
+def on_this_mesh(scalar: Any) -> Any:
+    """A turn's number has the mesh of its loop, and may be read where other axes are automatic."""
+    current = jax.sharding.get_abstract_mesh()
+    own = current if current.empty else jax.typeof(scalar).sharding.mesh
+    if own.empty or own == current or own.manual_axes != current.manual_axes:
+        return scalar
+    return reshard(scalar, jax.NamedSharding(current, jax.P()))
 
 
 def moved_to(space: MemorySpace, array: Any) -> Any:

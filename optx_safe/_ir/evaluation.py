@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from optx_safe._base.dtypes import INT32
 from optx_safe._ir import contexts, fences, turns
 from optx_safe._ir.program import SMALL, Op, Program, Var, all_ops, once_for_each_program
 from optx_safe._ir.rules import rule_of
@@ -82,12 +83,19 @@ def read(variables: Iterable[Var], values: Mapping[Var, Any]) -> list[Any]:
 
 
 def run(op: Op, *inputs: Any) -> Arrays:
-    with _named(op), contexts.entered(op.context, op.outputs):
+    with _named(op), contexts.entered(op.context, () if op.bodies else op.outputs):
+        if not jax.sharding.get_abstract_mesh().empty:
+            inputs = tuple(map(_where_it_is_read, op.inputs, inputs))
         if op.equation is not None:
             return _bind(op, *inputs)
         if op.function is not None:
             return op.function(op, *inputs)
         return _WITH_OWN_BODIES[rule_of(op).control](op, *inputs)
+
+
+def _where_it_is_read(var: Var, value: Any) -> Any:
+    is_a_number = var.dtype == INT32 and not var.shape and not var.is_ref
+    return contexts.on_this_mesh(value) if is_a_number and var.aval.sharding.mesh.empty else value
 
 
 @once_for_each_program

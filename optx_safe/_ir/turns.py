@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx_safe._base.dtypes import Dtype
 from optx_safe._ir import contexts, fences
 from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.program import Op, Reduction, Rows, Var
@@ -36,6 +37,7 @@ class PendingRows(NamedTuple):
         """After the task that gave `token`. Otherwise a GPU takes all rows in one early kernel."""
         number = self.number if token is None else lax.optimization_barrier((token, self.number))[1]
         with contexts.entered(None, [self.like]):
+            number = contexts.on_this_mesh(number)
             return _restored(rows_of(self.array, number, self.rows, self.like), self.like)
 
 
@@ -48,7 +50,7 @@ def run_loop(
     inputs = list(inputs)
     for i, rows in enumerate(loop.reads):
         if rows and i not in scanned_refs:
-            inputs[i] = _sliceable(inputs[i])
+            inputs[i] = _sliceable(inputs[i], op.inputs[i])
     carried = {position: output for output, position in op.overwrites.items()}
 
     def turn(state: Arrays, inputs: Arrays, number: Any, which: int = 0) -> Arrays:
@@ -61,13 +63,8 @@ def run_loop(
                 array = PendingRows(array, number, rows, var)
                 array = array.taken() if is_unrolled else array
             arguments.append(array)
-        new = []
-        for old, result, how in zip(state, body(*arguments), loop.writes, strict=True):
-            if isinstance(how, Rows):
-                result = with_rows(old, _sliceable(result), number, how)
-            elif how is not None:
-                result = _JOIN[how](old, jnp.asarray(result, old.dtype))
-            new.append(result)
+        each = zip(op.outputs, loop.writes, state, body(*arguments), strict=True)
+        new = [_after_a_turn(*own, number) for own in each]
         for i in scanned_refs:
             inputs[i][number] = arguments[i][...]
         return new
@@ -77,7 +74,7 @@ def run_loop(
         if i in op.overwrites:
             state.append(inputs[op.overwrites[i]])
         elif isinstance(how, Rows):
-            state.append(_sliceable(zeros_of(var.aval)))
+            state.append(_sliceable(zeros_of(var.aval), var))
         else:
             state.append(_neutral(var, how))
 
@@ -97,6 +94,18 @@ def run_loop(
         inputs = [None if i in carried else array for i, array in enumerate(inputs)]
         state = last(state, inputs) if is_unrolled else _after_the_loop(last, state, inputs)
     return [*map(_restored, state, op.outputs)]
+
+
+def _after_a_turn(
+    var: Var, how: Rows | Reduction | None, old: Any, result: Any, number: Any
+) -> Any:
+    """The loop's output `var` so far."""
+    if how is None:
+        return result
+    with contexts.entered(None, [var]):
+        if isinstance(how, Rows):
+            return with_rows(old, _sliceable(result, var), contexts.on_this_mesh(number), how)
+        return _JOIN[how](old, jnp.asarray(result, old.dtype))
 
 
 def _after_the_loop(turn: Callable[..., Arrays], state: Arrays, inputs: Arrays) -> Arrays:
@@ -137,7 +146,8 @@ def _neutral(var: Var, reduction: Reduction | None) -> jax.Array:
         return zeros
     # A reduction over nothing gives the value that changes nothing.
     reduce = {"max": lax.reduce_max, "min": lax.reduce_min, "and": lax.reduce_and}[str(reduction)]
-    return jnp.full_like(zeros, reduce(jnp.zeros(0, var.dtype), [0]))
+    with contexts.entered(None, [var]):
+        return jnp.full_like(zeros, reduce(jnp.zeros(0, var.dtype), [0]))
 
 
 def widens_to_slice(var: Var) -> bool:
@@ -146,11 +156,15 @@ def widens_to_slice(var: Var) -> bool:
     return is_old and var.dtype == jnp.bfloat16 and platform_of([var]) == "cpu"
 
 
-def _sliceable(array: Any) -> jax.Array:
+def _sliceable(array: Any, var: Var) -> jax.Array:
     array = jnp.asarray(array) if not hasattr(array, "dtype") else array
-    widens = widens_to_slice(Var(jax.typeof(array)))
-    return lax.bitcast_convert_type(array, jnp.uint16) if widens else array
+    return _viewed(array, var, jnp.dtype("uint16")) if widens_to_slice(var) else array
 
 
 def _restored(array: Any, var: Var) -> jax.Array:
-    return array if array.dtype == var.dtype else lax.bitcast_convert_type(array, var.dtype)
+    return array if array.dtype == var.dtype else _viewed(array, var, var.dtype)
+
+
+def _viewed(array: Any, var: Var, dtype: Dtype) -> jax.Array:
+    with contexts.entered(None, [var]):
+        return lax.bitcast_convert_type(array, dtype)

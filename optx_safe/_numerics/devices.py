@@ -18,11 +18,11 @@ from optx_safe._base.dtypes import (
     shape_of,
 )
 from optx_safe._base.trees import Tree, map_leaves
+from optx_safe._ir.contexts import reshard
 
 Axes = tuple[Hashable, ...]
 _UNREDUCED_SINCE = (0, 10, 2)
-# Older releases of JAX have these under other names.
-reshard: Callable[..., Any] = getattr(jax, "reshard", None) or jax.sharding.reshard
+# Older releases of JAX have it under another name.
 _to_varying: Callable[..., Any] = (
     functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else vars(lax)["pvary"]
 )
