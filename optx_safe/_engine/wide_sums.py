@@ -20,7 +20,6 @@ from optx_safe._ir.building import Builder, conversion, renamed, with_inputs_ren
 from optx_safe._ir.loops import Body, Out, body_of, with_body
 from optx_safe._ir.program import Op, Program, Var, once_for_each_program
 from optx_safe._ir.rewriting import mapped_bodies
-from optx_safe._ir.row_loops import layouts_after
 from optx_safe._ir.rules import first_operand, rule_of
 
 
@@ -81,11 +80,15 @@ class _Widener(Builder):
 
     def _rounds_on_purpose(self, op: Op) -> bool:
         """Whether it casts to a narrow dtype, from which the result is cast again."""
-        if not _is_a_cast(op) or op.outputs[0].dtype.itemsize > op.inputs[0].dtype.itemsize:
+        if not _is_a_cast(op):
             return False
-        if op.outputs[0].dtype == op.inputs[0].dtype:
-            return False
-        return any(map(_is_a_cast, layouts_after(op.outputs[0], self._program)))
+        (source,), (result,) = op.inputs, op.outputs
+        narrows = result.dtype != source.dtype and result.nbytes <= source.nbytes
+        return narrows and self._is_cast_again(result)
+
+    def _is_cast_again(self, var: Var) -> bool:
+        layouts = [op for op in self._program.readers.get(var, ()) if rule_of(op).is_layout]
+        return any(_is_a_cast(op) or self._is_cast_again(op.outputs[0]) for op in layouts)
 
     def _round(self, wide: Var, result: Var) -> None:
         self.add(conversion(wide, result))

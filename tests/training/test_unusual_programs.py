@@ -56,8 +56,13 @@ def test_layers_read_their_own_part_of_a_reshaped_weight(kind, monkeypatch):
 @pytest.mark.parametrize("kind", quick(["default", "in tiles"], "in tiles"))
 @pytest.mark.parametrize("dtype", quick(["float8_e4m3fn", "float8_e5m2"], "float8_e4m3fn"))
 def test_a_rule_that_rounds_a_gradient_is_followed(dtype, kind, monkeypatch):
+    def rounded(_, g):
+        narrow = g.astype(dtype)
+        jnp.abs(narrow)  # As for a scale that nothing trains.
+        return (narrow.astype(g.dtype),)
+
     rounding = jax.custom_vjp(lambda w: w)
-    rounding.defvjp(lambda w: (w, None), lambda _, g: (g.astype(dtype).astype(g.dtype),))
+    rounding.defvjp(lambda w: (w, None), rounded)
 
     def loss(w, x):
         return jnp.sum(jnp.sin(x @ rounding(w)))
