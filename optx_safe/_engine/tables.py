@@ -16,16 +16,17 @@ from optx_safe._ir.rewriting import in_order
 from optx_safe._ir.row_loops import Turn, loop_by_rows, step_for
 from optx_safe._ir.slicing import Axis, Slicing
 
-_FEWEST_BLOCKS = 16
+_FEWEST_BLOCKS = 32  # A CPU stores several float32 copies of a block to try its update.
+_KEPT_SHARE = 1 / 16  # Of the table. A smaller value of all micro-batches is simply kept.
 
 
 def in_blocks(gradient: Gradient, table: Var, axis: int, count: int, tile: int) -> Gradient:
     """Unless a term needs something large whole. No value of a block has more than `tile`."""
     program, length = gradient.program, table.shape[axis]
-    small = table.size // (_FEWEST_BLOCKS * count)
+    small = int(_KEPT_SHARE * table.size) // count
 
     def is_large(var: Var) -> bool:
-        """It has the table's axis, and would cost more to keep than a block does."""
+        """It has the table's axis, and would cost too much to keep."""
         return var.size > small and any(size % length == 0 for size in var.shape)
 
     slicing, terms = Slicing(program, length, is_large), gradient.terms[table]

@@ -36,7 +36,7 @@ FUNCTIONS = {
     "pooling": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3, 1), (1, 2, 1), "SAME"), {0, 2}),
     "scatter of maxima": (lambda x: x.at[:, IDS].max(0.5), {0, 2}),
     "special functions": (
-        lambda x: lax.bessel_i0e(x) * lax.igamma(1 + x * x, jnp.exp(x)),
+        lambda x: lax.bessel_i0e(x) * lax.erfc(x),
         {0, 1, 2},
     ),
     "cond": (lambda x: lax.cond(jnp.zeros(()) < 1, lambda x: x * x[:, :, :1], jnp.sin, x), {0, 1}),

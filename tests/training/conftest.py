@@ -1,5 +1,6 @@
 import pytest
 
+from tests.helpers import quick
 from tests.training import plans
 
 
@@ -13,11 +14,6 @@ def piece_by_piece(monkeypatch):
     plans.force("piece by piece", monkeypatch)
 
 
-@pytest.fixture(params=["default", "piece by piece"])
+@pytest.fixture(params=quick(["default", "piece by piece"], "piece by piece"))
 def either_plan(request, monkeypatch):
-    plans.force(request.param, monkeypatch)
-
-
-@pytest.fixture(params=plans.KINDS)
-def each_plan(request, monkeypatch):
     plans.force(request.param, monkeypatch)

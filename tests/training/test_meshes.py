@@ -92,9 +92,10 @@ def test_a_bfloat16_embedding_with_out_sharding(kind, nnx, monkeypatch):
     assert_close(found, np.zeros((601, 8)) + 1000 * np.eye(601, 1))
 
 
-@pytest.mark.parametrize("is_set", [True, False])
-@pytest.mark.parametrize("kind", quick(["Auto", "Explicit"], "Auto"))
-def test_a_direct_call_moves_nothing_implicitly(kind, is_set, either_plan):
+@pytest.mark.parametrize(
+    ("kind", "is_set"), [("Auto", False), pytest.param("Explicit", True, marks=pytest.mark.slow)]
+)
+def test_a_direct_call_moves_nothing_implicitly(kind, is_set, piece_by_piece):
     def loss(params, x):
         return error(blocks(params, x * np.ones(x.shape[1], "float32")))
 

@@ -108,7 +108,7 @@ def case(seed, monkeypatch, tile=2**11):
     return rng, SETTINGS[seed % 3] | {"count": count}, directly if seed % 5 == 0 else jax.jit
 
 
-@pytest.mark.parametrize("seed", quick(range(14), 1, 2))
+@pytest.mark.parametrize("seed", quick(range(14), 2))
 def test_any_plan_gives_the_gradient_and_each_effect_once(seed, monkeypatch):
     (rng, settings, call), calls = case(seed, monkeypatch), []
     loss = random_loss(rng, calls)
@@ -137,7 +137,7 @@ def test_any_plan_on_a_mesh_gives_the_gradient_of_one_device(seed, monkeypatch):
     assert_close(found, expected, rtol=2e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", quick(range(28, 35), 29))
+@pytest.mark.parametrize("seed", quick(range(28, 35)))
 def test_any_plan_on_thousands_of_rows_gives_the_uncompiled_gradient(seed, monkeypatch):
     """A CPU's compiler hands products and reductions of this size to a library."""
     rng, settings, call = case(seed, monkeypatch, tile=2**20)

@@ -236,6 +236,7 @@ def test_linen_with_dropout_and_batch_statistics(axis, call, piece_by_piece):
     assert not plan.late and 3 in [piece.layers for piece in plan.pieces]
 
 
+@pytest.mark.slow
 def test_micro_batches_draw_what_those_of_microbatched_grad_draw(piece_by_piece):
     def loss(p, x, key):
         for w, own in zip(p, jax.random.split(key, 3), strict=True):
@@ -262,6 +263,7 @@ def test_equinox_as_it_is(call):
     assert found.activation is model.activation
 
 
+@pytest.mark.slow
 def test_equinox_with_dropout_and_a_state_for_the_whole_model():
     def loss(model, x, key):
         return error(jax.vmap(lambda row: model(row, key=key))(x.astype(jnp.bfloat16)))

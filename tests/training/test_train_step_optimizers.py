@@ -72,10 +72,8 @@ if hasattr(optax.contrib, "galore"):
     OPTIMIZERS["galore"] = optax.contrib.galore(0.01, rank=4, update_proj_gap=5), True
 
 
-# Statistics of a whole stack, a position in it, and joins inside a conditional.
-@pytest.mark.parametrize(
-    "name", quick(OPTIMIZERS, "lamb", "by depth", "apply_if_finite round a clip")
-)
+# A position in a stack, and joins inside a conditional.
+@pytest.mark.parametrize("name", quick(OPTIMIZERS, "by depth", "apply_if_finite round a clip"))
 def test_it_equals_the_ordinary_step(name, lenient, piece_by_piece):
     assert_ordinary(OPTIMIZERS[name][0], loss, PARAMS, X)
 

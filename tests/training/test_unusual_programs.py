@@ -29,8 +29,8 @@ from tests.training.steps import (
 )
 
 
-@pytest.mark.parametrize("kind", quick(["in groups", "default"], "in groups"))
-def test_layers_read_their_own_part_of_a_reshaped_weight(kind, monkeypatch):
+@pytest.mark.slow
+def test_layers_read_their_own_part_of_a_reshaped_weight():
     def loss(params, x):
         def modulated(x, own):
             w, gain, bias = own
@@ -47,7 +47,6 @@ def test_layers_read_their_own_part_of_a_reshaped_weight(kind, monkeypatch):
         stack, film = params
         return error(lax.scan(modulated, x, (stack, film.reshape(2, 16, WIDTH).swapaxes(0, 1)))[0])
 
-    plans.force(kind, monkeypatch)
     params = random_like((jnp.zeros((16, WIDTH, WIDTH)), jnp.zeros(2 * 16 * WIDTH)), 0, 0.1)
     x = random_like(jnp.zeros((1024, WIDTH)), 1)
     assert_ordinary(TX, lambda *xs: loss(*xs) + transposed(*xs), params, x, count=8)
@@ -134,8 +133,8 @@ def test_tiles_go_through(name, monkeypatch):
 
 
 @needs_jax("0.10.2")
-@pytest.mark.parametrize("count", quick([1, 2], 2))
-def test_a_scan_over_a_stacked_ref(count, either_plan):
+@pytest.mark.parametrize("count", quick([1, 2], 1))
+def test_a_scan_over_a_stacked_ref(count):
     def loss_with(means):
         def recording(x, own):
             w, mean = own

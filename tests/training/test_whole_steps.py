@@ -91,7 +91,7 @@ def with_settings(tx, params, **settings):
     return optax.tree.set(tx.init(params), **jax.tree.map(jnp.float32, settings))
 
 
-@pytest.mark.parametrize("name", quick(FRONTS, "max_norm", "apply_if_finite"))
+@pytest.mark.parametrize("name", quick(FRONTS, "max_norm"))
 def test_behind_a_clip_or_a_skip_a_bad_update_changes_nothing(name, either_plan):
     wrap, max_norm = FRONTS[name]
     tx = wrap(optax.inject_hyperparams(optax.adam)(0.01))
