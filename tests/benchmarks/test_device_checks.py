@@ -39,7 +39,10 @@ BREAKS = {
     "row_sparse": ("_numerics.rows.merged", lambda _: lambda rows, length: ox.Rows(*rows)),
     "train_step under jit": NO_CLIPPING,
     "train_step called directly": NO_CLIPPING,
-    "train_step in tiles": ("_ir.tiling.loop_op", lambda f: lambda turns, *xs: f(turns - 1, *xs)),
+    "train_step in tiles": (
+        "_ir.turns.rows_of",
+        lambda f: lambda x, turn, *xs: f(x, 0 * turn, *xs),
+    ),
 }
 
 
