@@ -24,9 +24,7 @@ class Loss:
     function: Callable[..., Any]
     has_aux: bool
     count: int
-    refreshes_closures: bool = (
-        False  # Whether a traced key that it closes over is like an argument.
-    )
+    refreshes_closures: bool = False  # Whether a traced key in its closure is like an argument.
 
 
 class Arguments(NamedTuple):
