@@ -30,6 +30,23 @@ def _reads_programs(item):
     return item.path.parent.name in ("ir", "engine", "training")
 
 
+# Their quicker cases run on every release, but compile too much for `make test`.
+_WHOLE_STEPS = {
+    f"test_{name}.py"
+    for name in (
+        "effects",
+        "layerwise_step",
+        "library_code",
+        "meshes",
+        "random_programs",
+        "tiles",
+        "train_step_losses",
+        "train_step_optimizers",
+        "unusual_programs",
+    )
+}
+
+
 def _can_differ(item, seen):
     """Besides those: what the compiler allocates, and one case of each test for JAX's interface."""
     if "temporar" in item.name or item.path.name == "test_memory.py":
@@ -53,7 +70,7 @@ def pytest_collection_modifyitems(config, items):
         # An eager call compiles each operation on its own, and its jitted twin always runs.
         # A direct call of `train_step` is no such twin.
         variant = item.callspec.params.get("variant") if hasattr(item, "callspec") else None
-        if variant == "eager" and not _reads_programs(item):
+        if (variant == "eager" and not _reads_programs(item)) or item.path.name in _WHOLE_STEPS:
             item.add_marker(pytest.mark.slow)
 
 
