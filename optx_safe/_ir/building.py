@@ -94,6 +94,10 @@ def constant(value: np.ndarray) -> Var:
     return Var(jax.typeof(value), value)
 
 
+def literal(value: np.ndarray) -> Var:
+    return Var(jax.typeof(value), value, is_literal=True)
+
+
 def renamed(variables: Iterable[Var], names: Mapping[Var, Var]) -> list[Var]:
     return [names.get(var, var) for var in variables]
 

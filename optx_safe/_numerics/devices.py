@@ -1,7 +1,7 @@
 """Where state lives on a mesh, and how replicas agree."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -153,6 +153,12 @@ def varying(array: jax.Array, axes: Axes) -> jax.Array:
     manual = set(axes) & set(jax.sharding.get_abstract_mesh().manual_axes)
     missing = tuple(manual - varying_axes(array))
     return _to_varying(array, missing) if missing else array
+
+
+def varying_alike(arrays: Sequence[jax.Array], others: Tree) -> list[jax.Array]:
+    """Each of `arrays`, made to vary wherever any of them or of the `others` does."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves((arrays, others))))
+    return [varying(array, tuple(axes)) for array in arrays]
 
 
 def replica_axes(value: jax.Array, shared: jax.Array, declared: Axes) -> Axes:

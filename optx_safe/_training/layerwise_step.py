@@ -1,7 +1,8 @@
 """`train_step` for a model that is given as one stack of layers, and what comes around it."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -47,6 +48,7 @@ def layerwise_step(
     has_aux: bool = False,
     memory: int | None = None,
     skip_nonfinite: bool = True,
+    attention: Callable[..., jax.Array] | Literal[False] | None = None,
 ) -> TrainStep:
     """`train_step` for the loss that runs `before`, then `layer` over a stack, and then `after`.
 
@@ -67,6 +69,7 @@ def layerwise_step(
         has_aux: Whether `after` returns `(loss, aux)`.
         memory: As for `train_step`.
         skip_nonfinite: As for `train_step`.
+        attention: As for `train_step`.
 
     Raises:
         MismatchError: From the step, if the stack's arrays differ in length, or the carry changes
@@ -109,7 +112,6 @@ def layerwise_step(
             nnx_state.refuse_lost_changes(_WHO, (path for path, _ in watch.changes()))
         return result
 
-    settings = Settings(
-        Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, None, memory, skip_nonfinite
-    )
-    return TrainStep(settings, donate=False)
+    settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux)
+    choices = {"memory": memory, "skip_nonfinite": skip_nonfinite, "attention": attention}
+    return TrainStep(dataclasses.replace(settings, **choices), donate=False)

@@ -1,17 +1,22 @@
 """A user's loss on one micro-batch: checked, differentiated, and with random numbers of its own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx_safe._attention.kernels import Kernel
+from optx_safe._attention.rewriting import Rewriter
+from optx_safe._attention.ways import AS_WRITTEN, Summary
 from optx_safe._base.dtypes import is_array, is_traced, is_trainable
 from optx_safe._base.trees import Path, Tree, TreeDef, is_none
 from optx_safe._engine import fresh_noise
 from optx_safe._engine.gradient import Gradient
+from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.program import Program, Var
 from optx_safe._ir.tracing import trace
 from optx_safe._numerics import devices
@@ -25,6 +30,7 @@ class Loss:
     has_aux: bool
     count: int
     refreshes_closures: bool = False  # Whether a traced key in its closure is like an argument.
+    attention: Kernel | Literal[False] | None = False
 
 
 class Arguments(NamedTuple):
@@ -53,6 +59,7 @@ class Traced(NamedTuple):
     values: Mapping[Var, Any]  # Of the inputs, but for the number and the seed.
     aux: TreeDef
     fresh_sources: fresh_noise.Sources
+    attention: Sequence[Summary]
 
 
 class _Watched(NamedTuple):
@@ -77,6 +84,7 @@ def differentiated(
     fields = [path[0].name for path, _ in with_paths]
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_input(leaf, fields[i])}
     paths: list[_Watched] = []
+    summaries: list[Summary] = []
 
     def loss_of(moved: dict[int, Any], given: dict[int, Any], number: jax.Array) -> Tree:
         own = treedef.unflatten(moved.get(i, given.get(i, x)) for i, x in enumerate(leaves))
@@ -93,9 +101,25 @@ def differentiated(
 
     def with_gradients(given: dict[int, Any], number: jax.Array, seed: jax.Array) -> Tree:
         moved = {i: layouts.weight(given[i]) for i in moving}
-        value, pull, rest = jax.vjp(lambda x: loss_of(x, given, number), moved, has_aux=True)
-        (grads,) = pull(layouts.seed(seed, value).astype(value.dtype))
-        return value, rest, jax.tree.map(layouts.gradient, grads)
+        forward = functools.partial(loss_of, given=given, number=number)
+
+        def pulled(forward: Callable[..., Tree]) -> Tree:
+            value, pull, rest = jax.vjp(forward, moved, has_aux=True)
+            (grads,) = pull(layouts.seed(seed, value).astype(value.dtype))
+            return value, rest, jax.tree.map(layouts.gradient, grads)
+
+        if loss.attention is False:
+            return pulled(forward)
+        rewriter = Rewriter(loss.attention)
+        try:
+            found = pulled(_rewritten(rewriter, forward, moved))
+        except jax.errors.UnexpectedTracerError:
+            # JAX traces a custom rule late, when what it closes over is gone.
+            why = "a custom rule in the loss closes over a traced value"
+            summaries.extend(one._replace(how=AS_WRITTEN, why=why) for one in rewriter.summaries)
+            return pulled(forward)
+        summaries.extend(rewriter.summaries)
+        return found
 
     number = jax.ShapeDtypeStruct((), jnp.int32)
     program, (value, (aux, watched), grads) = trace(with_gradients, arrays, number, seed)
@@ -116,7 +140,20 @@ def differentiated(
     own = {i: variables[i] for i in weights}
     gradient = Gradient(program, [*own.values()], batch, number, seed, [own[i] for i in grads])
     values = dict(zip(inputs, arrays.values(), strict=True))
-    return Traced(gradient, own, values, aux_def, stale if loss.count > 1 else frozenset())
+    sources = stale if loss.count > 1 else frozenset()
+    return Traced(gradient, own, values, aux_def, sources, summaries)
+
+
+def _rewritten(rewriter: Rewriter, forward: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
+    program, result = trace(forward, like)
+    program = rewriter.rewritten(program)
+
+    def run(weights: Tree) -> Tree:
+        outputs = evaluate(program, *jax.tree.leaves(weights))
+        value, rest = jax.tree.structure(result).unflatten(outputs)
+        return jnp.asarray(value), rest
+
+    return run
 
 
 def _is_input(leaf: Any, field: str) -> bool:

@@ -26,6 +26,8 @@ class Plan(PlanData):
         late: The path of each gradient that is held for longer than its piece runs, and why.
         whole: The type of each large value that cannot be computed in tiles, and why.
         frozen: The paths of the weights that are not differentiated.
+        attention: For each one in the loss, its size as `what`, `how` it runs, and `why` if that
+            is not in a kernel.
     """
 
     def __repr__(self) -> str:

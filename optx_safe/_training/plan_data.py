@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from optx_safe._attention.ways import Summary
+
 
 @dataclasses.dataclass(frozen=True)
 class PieceSummary:
@@ -23,3 +25,4 @@ class PlanData:
     held_bytes: int  # Of all arguments.
     peak_bytes: int
     work: float
+    attention: tuple[Summary, ...] = ()

@@ -1,5 +1,6 @@
 """Showing a plan as text, and as a picture in a notebook."""
 
+import collections
 from collections.abc import Sequence
 from html import escape
 
@@ -53,7 +54,12 @@ def _table(plan: PlanData) -> str:
 
 def _notes(plan: PlanData) -> list[str]:
     notes = []
-    for heading, rows in (("Held for longer:", plan.late), ("Not tiled:", plan.whole)):
+    attention = [
+        (what if count == 1 else f"{what}, {count} times", f"{how} ({why})" if why else how)
+        for (what, how, why), count in collections.Counter(plan.attention).items()
+    ]
+    sections = {"Attention:": attention, "Held for longer:": plan.late, "Not tiled:": plan.whole}
+    for heading, rows in sections.items():
         if rows:
             notes.append("\n".join([heading, *(f"  {what}: {why}" for what, why in rows)]))
     if plan.frozen:

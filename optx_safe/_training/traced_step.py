@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from optx_safe._attention.kernels import Kernel
 from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.sizes import size_text
@@ -43,6 +44,7 @@ class Settings:
     replicas: Replicas | None = None
     memory: int | None = None
     skip_nonfinite: bool = True
+    attention: Kernel | Literal[False] | None = None
 
 
 class TracedStep:
@@ -67,7 +69,9 @@ class TracedStep:
             layouts.axes,
             self._loss_scale(state),
         )
-        own = loss.Loss(self._who, settings.loss_fn, settings.has_aux, count)
+        own = loss.Loss(
+            self._who, settings.loss_fn, settings.has_aux, count, attention=settings.attention
+        )
         seed = shares.scalar_like(shares.seeds)
         self._traced = loss.differentiated(
             own, arguments, weights, optimizer.differentiated, seed, layouts
@@ -115,9 +119,10 @@ class TracedStep:
         names = {var: path_name(self._leaves[i][0]) for i, var in self._traced.weights.items()}
         differentiated = {self._traced.weights[i] for i in self._optimizer.differentiated}
         plain_flops = self._settings.count * cost.work(self._gradient.program).flops
-        return plan.plan_of(
+        found = plan.plan_of(
             self._chosen, self._step, names, differentiated, self._given_bytes, plain_flops
         )
+        return dataclasses.replace(found, attention=tuple(self._traced.attention))
 
     def _whole_step(
         self, shares: Shares, layouts: ReplicaLayouts, fingerprints: Fingerprints

@@ -1,7 +1,8 @@
 """A whole training step for any loss, which updates each weight during the backward pass."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -37,6 +38,16 @@ class TrainStep:
             hyper.check_number(who, "memory", settings.memory, _ABOVE_ZERO)
         hyper.check_flag(who, "donate", donate)
         hyper.check_flag(who, "skip_nonfinite", settings.skip_nonfinite)
+        if not (
+            settings.attention is None
+            or settings.attention is False
+            or callable(settings.attention)
+        ):
+            raise TypeError(
+                f"{who}: `attention` is {settings.attention!r}.\n"
+                "Pass None for the best on this device, False to leave it as it is written, "
+                "or a function like jax.nn.dot_product_attention."
+            )
         self._settings, self._donate = settings, donate
         self._direct = direct_call.DirectCall(who, self._apart, self._only_the_loss, donate)
 
@@ -98,6 +109,7 @@ def train_step(
     donate: bool = False,
     memory: int | None = None,
     skip_nonfinite: bool = True,
+    attention: Callable[..., jax.Array] | Literal[False] | None = None,
 ) -> TrainStep:
     """A training step that never holds the whole gradient, for any loss over any pytree.
 
@@ -135,6 +147,9 @@ def train_step(
         skip_nonfinite: Whether a step that is not finite is skipped. To tell takes a backward pass
             before the first write, which is shared with clipping. Without it, a NaN does what it
             does in Optax.
+        attention: How the attention that is found in the loss runs. By default that is in cuDNN on
+            an NVIDIA GPU, and otherwise in blocks. `False` leaves it as it is written. A function
+            with the signature of `jax.nn.dot_product_attention` gets all that it can express.
 
     Raises:
         ValueError: From the step, if `tx` has a window or joins whole leaves, or if no plan fits
@@ -149,7 +164,6 @@ def train_step(
         0.5 0.5 2.0
     """
     replicas = None if axis_name is None else Replicas(_WHO, axis_name)
-    settings = Settings(
-        Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas, memory, skip_nonfinite
-    )
-    return TrainStep(settings, donate)
+    settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas)
+    choices = {"memory": memory, "skip_nonfinite": skip_nonfinite, "attention": attention}
+    return TrainStep(dataclasses.replace(settings, **choices), donate)

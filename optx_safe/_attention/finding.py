@@ -1,0 +1,348 @@
+"""Finding attention by what a program computes, and not by how it is spelt.
+
+A description travels beside each value. Anything that it does not cover ends it.
+
+```text
+scores = changes(product(queries, keys))      exps = exp(scores)      totals = sum(exps, keys)
+probabilities = exps / totals                 attention = product(probabilities, values)
+```
+
+The division may also be a subtraction of logarithms, or come after the second product.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from optx_safe._attention import scoring
+from optx_safe._attention.constants import MOVES, UNCHANGED, Constants
+from optx_safe._attention.layouts import Group, Layout, after_a_reshape, factors, new_group
+from optx_safe._attention.scoring import CAST, DTYPES, MASKED, Change
+from optx_safe._base.dtypes import is_trainable
+from optx_safe._ir.axes import dot_general
+from optx_safe._ir.building import literal
+from optx_safe._ir.program import Op, Var
+from optx_safe._ir.rules import rule_of
+
+Kind = Literal[
+    "scores",
+    "exps",
+    "totals",
+    "inverse totals",
+    "log totals",
+    "log probabilities",
+    "probabilities",
+    "weighted sums",  # Of values, by exps.
+]
+
+
+class Laid(NamedTuple):
+    var: Var
+    layout: Layout
+
+
+class Product(NamedTuple):
+    op: Op
+    operands: tuple[Laid, Laid]
+    result: Laid
+
+
+class Attention(NamedTuple):
+    scoring: Product
+    changes: tuple[Change, ...]
+    keys: Group  # What the softmax is over.
+    mixing: Product  # Its operands are the probabilities, and then the values.
+    result: Laid
+    zeroes_keyless_rows: bool
+
+
+class LookAlike(NamedTuple):
+    """Two products with a softmax between them, and with something else that is not covered."""
+
+    scoring: Op
+    obstacle: str  # Its primitive.
+    stage: int = 0  # How many of `exp` and `div` it has passed.
+
+
+class _Description(NamedTuple):
+    kind: Kind
+    scoring: Product
+    layout: Layout
+    changes: tuple[Change, ...] = ()
+    keys: Group = ()
+    mixing: Product | None = None
+    zeroes_keyless_rows: bool = False
+
+
+def find(ops: Iterable[Op], constants: Constants) -> Iterator[tuple[Op, Attention | LookAlike]]:
+    """Each, after the operation that ends it. Calls must have been opened."""
+    finder = _Finder(constants)
+    for op in ops:
+        if len(op.outputs) == 1 and op.outputs[0].size and (found := finder.visit(op)):
+            yield op, found
+
+
+class _Finder:
+    def __init__(self, constants: Constants) -> None:
+        self._constants = constants
+        self._described: dict[Var, _Description] = {}
+        self._lost: dict[Var, LookAlike] = {}
+
+    def visit(self, op: Op) -> Attention | LookAlike | None:
+        (result,) = op.outputs
+        given = {i: self._described[x] for i, x in enumerate(op.inputs) if x in self._described}
+        if op.name == "dot_general":
+            return self._visit_a_product(op, given)
+        for position, own in given.items() if result.dtype in DTYPES else ():
+            if new := self._after(op, position, own):
+                if new.kind == "probabilities" and new.mixing:
+                    return self._attention(new, Laid(result, new.layout), op)
+                self._described[result] = new
+                return None
+        self._lose(op, given.values())
+        return None
+
+    def _visit_a_product(
+        self, op: Op, given: dict[int, _Description]
+    ) -> Attention | LookAlike | None:
+        if not all(var.dtype in DTYPES and var.size for var in (*op.inputs, *op.outputs)):
+            return None
+        for position, own in given.items():
+            if own.kind in ("exps", "probabilities"):
+                mixing = _product(op, position, own.layout)
+                summed = _summed(mixing)
+                new = own._replace(layout=mixing.result.layout, mixing=mixing)
+                if own.kind == "exps":
+                    self._described[op.outputs[0]] = new._replace(kind="weighted sums", keys=summed)
+                    return None
+                if set(summed) == set(factors([own.keys])):
+                    return self._attention(new, mixing.result, op)
+        product = _product(op, 0, tuple(map(new_group, op.inputs[0].shape)))
+        self._described[op.outputs[0]] = _Description("scores", product, product.result.layout)
+        lost = (self._lost[var] for var in op.inputs if var in self._lost)
+        return next((one for one in lost if one.stage == 2), None)
+
+    def _after(self, op: Op, position: int, own: _Description) -> _Description | None:
+        """The description of the result, given that of one input."""
+        name, source, (result,) = op.name, op.inputs[position], op.outputs
+        if name in UNCHANGED or (name == CAST and own.kind != "scores"):
+            return own
+        if name in MOVES:
+            layout = _moved(op, own)
+            return None if layout is None else own._replace(layout=layout)
+        if name == "reduce_sum" and own.kind == "exps":
+            axes = op.params["axes"]
+            kept = tuple(group for axis, group in enumerate(own.layout) if axis not in axes)
+            keys = factors(own.layout[axis] for axis in axes)
+            return own._replace(kind="totals", layout=kept, keys=keys)
+        if source.shape != result.shape:
+            return None
+        if own.kind == "scores":
+            return self._after_scores(op, position, own)
+        if name == "exp" and own.kind == "log probabilities":
+            return own._replace(kind="probabilities")
+        if own.kind in ("totals", "log totals"):
+            return self._after_totals(op, position, own)
+        if own.kind in ("exps", "weighted sums"):
+            by = "totals" if name == "div" and position == 0 else "inverse totals"
+            is_normalised = name == "mul" or by == "totals"
+            if is_normalised and (keys := self._keys_of_totals(op.inputs[1 - position], by, own)):
+                return own._replace(kind="probabilities", keys=keys)
+        return self._masked(op, position, own) if own.kind in ("exps", "probabilities") else None
+
+    def _after_scores(self, op: Op, position: int, own: _Description) -> _Description | None:
+        name, (result,) = op.name, op.outputs
+        others = tuple(var for i, var in enumerate(op.inputs) if i != position)
+        if name == "exp":
+            return own._replace(kind="exps")
+        if name == "sub" and position == 0:
+            if keys := self._keys_of_totals(others[0], "log totals", own):
+                return own._replace(kind="log probabilities", keys=keys)
+        elif name == "sub":
+            name, own = "add", _with(own, Change("neg", (), result.dtype))
+        elif name == "select_n" and op.inputs[0].dtype == jnp.bool_:
+            name = "where" if position == 2 else "unless"
+        if name not in scoring.FUNCTIONS or (name == "div" and position == 1):
+            return None
+        return _with(own, Change(name, others, result.dtype, own.layout))
+
+    def _after_totals(self, op: Op, position: int, own: _Description) -> _Description | None:
+        if own.kind == "log totals":
+            # `logsumexp` adds the maximum that it has subtracted.
+            last = own.changes[-1] if own.changes else None
+            if op.name != "add" or last is None or last.name != "sub":
+                return None
+            added = self._placed(op.inputs[1 - position], own.layout)
+            is_undone = added == self._placed(last.operands[0], last.layout)
+            return own._replace(changes=own.changes[:-1]) if is_undone else None
+        if op.name == "abs":
+            return own
+        if op.name == "log":
+            return own._replace(kind="log totals")
+        is_inverted = op.name == "div" and self._constants.number(op.inputs[0]) == 1
+        if is_inverted or (op.name == "integer_pow" and op.params["y"] == -1):
+            return own._replace(kind="inverse totals")
+        return None
+
+    def _keys_of_totals(self, var: Var, kind: Kind, of: _Description) -> Group:
+        """If `var` has the totals that belong to each element of a value. Otherwise nothing."""
+        totals = self._described.get(var)
+        if totals is None or totals.kind != kind or totals.scoring is not of.scoring:
+            return ()
+        keys, rows = factors([totals.keys]), factors(totals.layout)
+        if _without_casts(totals.changes) != _without_casts(of.changes):
+            return ()
+        if of.mixing and set(factors([of.keys])) != set(keys):
+            return ()
+        if len(totals.layout) != len(of.layout):
+            return ()
+        for own, other in zip(totals.layout, of.layout, strict=True):
+            is_spread = not own and set(rows).isdisjoint(factors([other]))
+            if factors([own]) != factors([other]) and not is_spread:
+                return ()
+        return keys
+
+    def _masked(self, op: Op, position: int, own: _Description) -> _Description | None:
+        """For exps or probabilities of which some are set to zero."""
+        dtype, others = op.outputs[0].dtype, [x for i, x in enumerate(op.inputs) if i != position]
+        if op.name == "select_n" and others[0].dtype == jnp.bool_:
+            if self._constants.number(others[1]) != 0:
+                return None
+            name = "where" if position == 2 else "unless"
+        elif op.name == "mul" and self._constants.source(others[0]).dtype == jnp.bool_:
+            name = "where"
+        else:
+            return None
+        mask = Change(name, (others[0], literal(np.array(-np.inf, dtype))), dtype, own.layout)
+        if self._repeats(mask, own.changes, -math.inf):
+            return own._replace(zeroes_keyless_rows=own.kind != "exps" and op.name != "mul")
+        if own.kind == "exps":
+            return _with(own, mask)
+        if self._repeats(mask, own.changes, MASKED):
+            return _with(own, mask)._replace(zeroes_keyless_rows=True)
+        return None
+
+    def _repeats(self, mask: Change, changes: Sequence[Change], highest_fill: float) -> bool:
+        """Whether the scores have had this mask last. Under a finite fill, they had no other."""
+        changes = [one for one in _without_casts(changes) if not self._is_a_shift(one)]
+        masks = [one for one in changes if one.selects or one.adds]
+        if not changes or (last := changes[-1]).name != mask.name:
+            return False
+        if len(masks) > 1 and highest_fill > -math.inf:
+            return False
+        flags, fill = last.operands
+        is_same = self._placed(flags, last.layout) == self._placed(mask.operands[0], mask.layout)
+        return is_same and (self._constants.number(fill) or 0) <= highest_fill
+
+    def _placed(self, var: Var, layout: Layout) -> tuple[Var, Sequence[Group]]:
+        """What an operand is a copy of, and the factors of the scores along which that lies."""
+        groups = [factors([group]) for group in layout]
+        while op := self._constants.makers.get(var):
+            if op.name == "broadcast_in_dim":
+                groups = [groups[axis] for axis in op.params["broadcast_dimensions"]]
+            elif op.name == "transpose":
+                groups = [groups[axis] for axis in np.argsort(op.params["permutation"])]
+            elif op.name not in UNCHANGED and (op.name != CAST or op.inputs[0].dtype != jnp.bool_):
+                break
+            (var,) = op.inputs
+        return var, [group for group, size in zip(groups, var.shape, strict=False) if size > 1]
+
+    def _is_a_shift(self, change: Change) -> bool:
+        """Whether it subtracts a maximum of scores."""
+        waiting = list(change.operands) if change.name == "sub" else []
+        while waiting:
+            op = self._constants.makers.get(waiting.pop())
+            if op and op.name == "reduce_max":
+                return op.inputs[0] in self._described
+            if op and (op.name in ("max", "select_n", "stop_gradient") or _only_moves(op)):
+                waiting += op.inputs
+        return False
+
+    def _attention(self, own: _Description, result: Laid, op: Op) -> Attention | LookAlike:
+        assert own.mixing is not None
+        keys, changes = factors([own.keys]), list(own.changes)
+        if sum(set(keys) <= set(factors(x.layout)) for x in own.scoring.operands) != 1:
+            return LookAlike(own.scoring.op, op.name)
+        for i, change in reversed([*enumerate(changes)]):
+            if self._is_a_shift(change) and self._cancels(change, keys, changes[i + 1 :]):
+                del changes[i]
+        first = Change(CAST, (), own.scoring.result.var.dtype)
+        zeroes = own.zeroes_keyless_rows
+        return Attention(own.scoring, (first, *changes), keys, own.mixing, result, zeroes)
+
+    def _cancels(self, shift: Change, keys: Group, later: Iterable[Change]) -> bool:
+        """What is added to all keys of a row alike changes no softmax."""
+        (var,) = shift.operands
+        for axis, group in enumerate(shift.layout):
+            if not set(keys).isdisjoint(factors([group])) and self._constants.varies(var, axis):
+                return False
+        for change in _without_casts(later):
+            numbers = [*map(self._constants.number, change.operands)]
+            is_even = change.adds or (change.scales and None not in numbers)
+            if not (is_even or (change.selects and numbers[1] == -math.inf)):
+                return False
+        return True
+
+    def _lose(self, op: Op, given: Iterable[_Description]) -> None:
+        """Goes on following scores roughly, only to say what has kept them from being attention."""
+        (result,) = op.outputs
+        stages = {"scores": 0, "exps": 1, "probabilities": 2}
+        lost = [self._lost[var] for var in op.inputs if var in self._lost]
+        lost += [
+            LookAlike(x.scoring.op, op.name, stages[x.kind]) for x in given if x.kind in stages
+        ]
+        lost = [one for one in lost if 0.5 <= result.size / one.scoring.outputs[0].size <= 2]
+        if lost and is_trainable(result.dtype) and not rule_of(op).flops(op):
+            one = max(lost, key=lambda one: one.stage)
+            goes_on = (one.stage, op.name) in ((0, "exp"), (1, "div"))
+            self._lost[result] = one._replace(stage=one.stage + goes_on)
+
+
+def _with(own: _Description, change: Change) -> _Description:
+    return own._replace(changes=(*own.changes, change))
+
+
+def _without_casts(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if change.name != CAST]
+
+
+def _only_moves(op: Op) -> bool:
+    return rule_of(op).is_layout or op.name == "broadcast_in_dim" or op.name in UNCHANGED
+
+
+def _moved(op: Op, own: _Description) -> Layout | None:
+    (source,), (result,) = op.inputs, op.outputs
+    if op.name == "transpose":
+        return tuple(own.layout[axis] for axis in op.params["permutation"])
+    if op.name == "broadcast_in_dim":
+        if result.size != source.size and "totals" not in own.kind:
+            return None
+        groups = dict(zip(op.params["broadcast_dimensions"], own.layout, strict=True))
+        return tuple(groups.get(axis, ()) for axis in range(len(result.shape)))
+    is_spread = source.size != math.prod(factor.size for factor in factors(own.layout))
+    if is_spread or (op.name == "reshape" and op.params["dimensions"] is not None):
+        return None
+    return after_a_reshape(own.layout, result.shape)
+
+
+def _product(op: Op, position: int, layout: Layout) -> Product:
+    """Given the layout of one operand, which becomes the first."""
+    signature, other = dot_general(op), op.inputs[1 - position]
+    groups = dict(zip(signature.inputs[position], layout, strict=True))
+    labels = signature.inputs[1 - position]
+    for label, size in zip(labels, other.shape, strict=True):
+        groups.setdefault(label, new_group(size))
+    operands = (
+        Laid(op.inputs[position], layout),
+        Laid(other, tuple(map(groups.__getitem__, labels))),
+    )
+    result = Laid(op.outputs[0], tuple(map(groups.__getitem__, signature.outputs[0])))
+    return Product(op, operands, result)
+
+
+def _summed(product: Product) -> Group:
+    kept = factors(product.result.layout)
+    return tuple(x for x in factors(product.operands[0].layout) if x not in kept)
