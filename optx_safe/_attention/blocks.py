@@ -19,7 +19,7 @@ from jax import lax
 from optx_safe._attention import scoring
 from optx_safe._attention.block_operands import BlockOperands, Starts
 from optx_safe._attention.scoring import MASKED, Change
-from optx_safe._base.dtypes import Dtype, is_trainable, widened
+from optx_safe._base.dtypes import FLOAT32, Dtype, is_trainable, widened
 from optx_safe._base.trees import Tree
 from optx_safe._numerics import devices
 
@@ -50,6 +50,20 @@ class Grid(NamedTuple):
         return self.start(number) + jnp.arange(self.size, dtype=number.dtype) >= number * self.size
 
 
+class Multiplier(NamedTuple):
+    """How one of the two products is computed, forward and backward."""
+
+    dtype: Dtype  # Of its operands.
+    precision: Any
+
+    def __call__(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+        left, right = (array.astype(self.dtype) for array in operands)
+        wide = widened(self.dtype)
+        return jnp.einsum(
+            subscripts, left, right, precision=self.precision, preferred_element_type=wide
+        )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
     queries: Grid
@@ -58,8 +72,8 @@ class Blocks:
     operands: BlockOperands
     # The lowest and highest `key - query` that are not masked. With none, the operands tell.
     band: tuple[int, int] | None
-    precisions: tuple[Any, Any]  # Of the two products.
-    dtype: Dtype  # Of the probabilities, where they meet the values.
+    scoring: Multiplier
+    mixing: Multiplier
     zeroes_keyless_rows: bool
 
     def pairs(self) -> np.ndarray:
@@ -89,7 +103,7 @@ def attend(
 def _forward(
     blocks: Blocks, q: jax.Array, k: jax.Array, v: jax.Array, sources: Arrays, only: Any
 ) -> tuple[jax.Array, Tree]:
-    wide = _wide_dtype(blocks, q, k, v)
+    wide = jnp.result_type(FLOAT32, blocks.changes[-1].dtype, blocks.mixing.dtype)
 
     def turn(state: tuple[_Rows, jax.Array], pair: jax.Array) -> tuple[_Rows, jax.Array]:
         starts = _starts(blocks, pair)
@@ -102,7 +116,7 @@ def _forward(
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         exps, fading = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         total = fading * total + exps.sum(-1, keepdims=True)
-        mixed = _dot("bhgqk,bhkd->bhgqd", exps.astype(blocks.dtype), own_v, blocks.precisions[1])
+        mixed = blocks.mixing("bhgqk,bhkd->bhgqd", exps, own_v)
         return _put(state, (_Rows(new_top, total), fading * sums + mixed), starts[0])
 
     zeros = jnp.zeros_like(q[..., :1], wide)
@@ -119,9 +133,8 @@ def _forward(
 
 def _backward(blocks: Blocks, residuals: Tree, cotangent: jax.Array) -> Tree:
     q, k, v, sources, is_needed, rows, result = residuals
-    wide, (first, second) = rows.top.dtype, blocks.precisions
     mean = jnp.sum(cotangent * result, -1, keepdims=True)
-    cotangent = cotangent.astype(jnp.promote_types(blocks.dtype, v.dtype))
+    cotangent = cotangent.astype(blocks.mixing.dtype)
     moving = [i for i, source in enumerate(sources) if is_trainable(source.dtype)]
 
     def turn(sums: Tree, pair: jax.Array) -> Tree:
@@ -134,18 +147,17 @@ def _backward(blocks: Blocks, residuals: Tree, cotangent: jax.Array) -> Tree:
 
         def scores_of(products: jax.Array, moved: dict[int, jax.Array]) -> jax.Array:
             own = [moved.get(i, tile) for i, tile in enumerate(tiles)]
-            return _scores(blocks, pair, products, own).astype(wide)
+            return _scores(blocks, pair, products, own).astype(top.dtype)
 
         products = _products(blocks, own_q, own_k)
         scores, pull = jax.vjp(scores_of, products, {i: tiles[i] for i in moving})
         weights = jnp.exp(scores - top) * (1 / total)
-        of_weights = _dot("bhgqd,bhkd->bhgqk", own_cotangent, own_v, second)
+        of_weights = blocks.mixing("bhgqd,bhkd->bhgqk", own_cotangent, own_v)
         of_products, of_tiles = pull(weights * (of_weights - own_mean))
-        of_products = of_products.astype(jnp.promote_types(q.dtype, k.dtype))
-        of_q = _dot("bhgqk,bhkd->bhgqd", of_products, own_k, first)
+        of_q = blocks.scoring("bhgqk,bhkd->bhgqd", of_products, own_k)
         # In this order a CPU transposes the narrow arrays, and not the scores.
-        of_k = _dot("bhgqd,bhgqk->bhdk", own_q, of_products, first).mT
-        of_v = _dot("bhgqd,bhgqk->bhdk", own_cotangent, weights.astype(blocks.dtype), second).mT
+        of_k = blocks.scoring("bhgqd,bhgqk->bhdk", own_q, of_products).mT
+        of_v = blocks.mixing("bhgqd,bhgqk->bhdk", own_cotangent, weights).mT
         return (
             _added(sums[0], of_q, starts[0]),
             _added(sums[1], of_k, starts[1]),
@@ -203,7 +215,7 @@ def _starts(blocks: Blocks, pair: Any) -> Starts:
 
 
 def _products(blocks: Blocks, q: jax.Array, k: jax.Array) -> jax.Array:
-    return _dot("bhgqd,bhkd->bhgqk", q, k, blocks.precisions[0])
+    return blocks.scoring("bhgqd,bhkd->bhgqk", q, k)
 
 
 def _scores(blocks: Blocks, pair: jax.Array, products: jax.Array, tiles: Arrays) -> jax.Array:
@@ -214,19 +226,6 @@ def _scores(blocks: Blocks, pair: jax.Array, products: jax.Array, tiles: Arrays)
             is_new = jnp.expand_dims(grid.is_new(number), [i for i in range(5) if i != axis])
             scores = jnp.where(is_new, scores, -jnp.inf)
     return scores
-
-
-def _dot(subscripts: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
-    dtype = jnp.promote_types(left.dtype, right.dtype)
-    left, right = left.astype(dtype), right.astype(dtype)
-    return jnp.einsum(
-        subscripts, left, right, precision=precision, preferred_element_type=widened(dtype)
-    )
-
-
-def _wide_dtype(blocks: Blocks, *arrays: jax.Array) -> Dtype:
-    dtypes = blocks.dtype, blocks.changes[-1].dtype, *(array.dtype for array in arrays)
-    return functools.reduce(jnp.promote_types, dtypes, jnp.dtype("float32"))
 
 
 def _taken(arrays: Tree, start: jax.Array, grid: Grid) -> Tree:

@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optx_safe._attention import axes, blocks, cudnn, kernels, masks, scoring
 from optx_safe._attention.block_operands import BlockOperands
-from optx_safe._attention.blocks import Blocks, Grid
+from optx_safe._attention.blocks import Blocks, Grid, Multiplier
 from optx_safe._attention.constants import COPIES, Constants
 from optx_safe._attention.finding import Attention
 from optx_safe._attention.kernels import Kernel
 from optx_safe._attention.layouts import arranged, size_of
 from optx_safe._attention.masks import Reading
-from optx_safe._base.dtypes import Dtype, is_half
+from optx_safe._base.dtypes import Dtype, is_half, widened
 from optx_safe._base.errors import ShapeError
 from optx_safe._ir.building import Builder
 from optx_safe._ir.contexts import reshard
 from optx_safe._ir.platforms import platform_of
-from optx_safe._ir.program import Var
+from optx_safe._ir.program import Op, Var
 from optx_safe._ir.rules import rule_of
 from optx_safe._numerics import devices
 
@@ -31,7 +32,8 @@ _LARGEST_BLOCK = {"cpu": 256}
 _LARGEST_BLOCK_ELSEWHERE = 1024
 _SMALLEST_BLOCK = 128
 _SCORES_IN_A_PAIR = 2**23  # At most, unless the blocks are the smallest.
-_SHORTEST_FOR_BLOCKS = 1024  # Tokens. Fewer are faster whole.
+_SHORTEST_FOR_BLOCKS = 768  # Tokens. Fewer are faster whole.
+_MOST_SCORES_WHOLE = 2**23  # So few are faster whole too, unless a constant mask spares blocks.
 
 
 class Summary(NamedTuple):
@@ -78,6 +80,9 @@ class Writer:
         if self._holds_a_product():
             return None, Summary(self.what, AS_WRITTEN, "a second product goes into its scores")
         own = self._blocks(self._band)
+        is_small = self._roles.matrices * math.prod(self._roles.lengths) <= _MOST_SCORES_WHOLE
+        if is_small and len(own.pairs()) == own.queries.blocks * own.keys.blocks:
+            return None, Summary(self.what, AS_WRITTEN, f"{reading}, and it is faster whole")
         result = self._applied(functools.partial(self._in_blocks, own), own.operands.sources)
         return result, Summary(self.what, _in_words(own), reading)
 
@@ -140,17 +145,22 @@ class Writer:
             largest //= 2
         queries, keys = (Grid.even(length, largest) for length in lengths)
         operands = scoring.operands_of(self._changes)
-        products = attention.scoring.op, attention.mixing.op
         return Blocks(
             queries,
             keys,
             self._changes,
             BlockOperands(operands, self._constants.makers, lengths, (queries.size, keys.size)),
             band,
-            precisions=(products[0].params["precision"], products[1].params["precision"]),
-            dtype=attention.mixing.operands[0].var.dtype,
+            scoring=self._multiplier(attention.scoring.op),
+            mixing=self._multiplier(attention.mixing.op),
             zeroes_keyless_rows=attention.zeroes_keyless_rows,
         )
+
+    def _multiplier(self, product: Op) -> Multiplier:
+        dtype = jnp.result_type(*(var.dtype for var in product.inputs))
+        if self._platform == "cpu":  # It is faster in float32, and no less exact.
+            return Multiplier(widened(dtype), lax.Precision.HIGHEST)
+        return Multiplier(dtype, product.params["precision"])
 
     def _in_blocks(self, own: Blocks, qkv: Any, sources: Any, only: Any = None) -> Any:
         rows, heads, groups, queries, keys, width, value_width = self._roles
