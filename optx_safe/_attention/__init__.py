@@ -9,6 +9,7 @@ axes            gives each axis its role: rows, heads, groups, queries, keys
 ways            chooses how one attention runs, and writes that
 masks           reads the changes to scores as a kernel's arguments
 kernels         calls a kernel, and keeps rows with no key from it; `cudnn` is NVIDIA's
-blocks          the loop over pairs of blocks, with `block_operands` for their masks and biases
+pairs           which pairs of blocks a mask leaves, with `block_operands` for one pair's mask
+blocks          the loop over those pairs, forward and backward
 ```
 """

@@ -71,7 +71,7 @@ def is_split_across_devices(attention: Attention, roles: Roles) -> bool:
     """Whether an explicit mesh shards anything but a whole axis of rows, heads or groups."""
     whole = [group for group in (roles.rows, roles.heads, roles.groups) if len(group) == 1]
     operands = [Laid(var, one.layout) for one in attention.changes for var in one.operands]
-    for var, layout in (*query_key_value(attention), attention.result, *operands):
+    for var, layout in (*query_key_value(attention), attention.result, *attention.gains, *operands):
         for axis in filter(var.is_sharded, range(len(var.shape))):
             if factors([layout[axis]]) not in whole:
                 return True

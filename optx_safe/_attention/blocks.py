@@ -1,7 +1,7 @@
 """Attention in pairs of blocks, with a running softmax and a backward rule of its own.
 
-This is the algorithm of FlashAttention (Dao et al., 2022), on only the pairs that a mask leaves.
-Each pair gets the model's own changes to its scores, so a row with no key comes out as in JAX.
+This is the algorithm of FlashAttention, on only the pairs that a mask leaves.
+Each pair gets the model's own changes to its scores, so caps and biases need nothing special.
 
 Queries are `[rows, heads, groups, queries, width]`. Keys and values have no groups.
 """
@@ -13,41 +13,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optx_safe._attention import scoring
-from optx_safe._attention.block_operands import BlockOperands, Starts
-from optx_safe._attention.scoring import MASKED, Change
+from optx_safe._attention.pairs import Grid, Pairs
+from optx_safe._attention.scoring import MASKED
 from optx_safe._base.dtypes import FLOAT32, Dtype, is_trainable, widened
 from optx_safe._base.trees import Tree
-from optx_safe._numerics import devices
 
 Arrays = Sequence[jax.Array]
-_ALIGNMENT = 16  # Tokens.
-
-
-class Grid(NamedTuple):
-    """The blocks of the queries, or of the keys. The last one overlaps the one before."""
-
-    length: int
-    size: int
-
-    @classmethod
-    def even(cls, length: int, largest: int) -> "Grid":
-        """With as little overlap as aligned blocks allow."""
-        blocks = cls(length, largest).blocks
-        return cls(length, min(length, -(-length // (blocks * _ALIGNMENT)) * _ALIGNMENT))
-
-    @property
-    def blocks(self) -> int:
-        return -(-self.length // self.size)
-
-    def start(self, number: jax.Array) -> jax.Array:
-        return jnp.minimum(number * self.size, self.length - self.size)
-
-    def is_new(self, number: jax.Array) -> jax.Array:
-        return self.start(number) + jnp.arange(self.size, dtype=number.dtype) >= number * self.size
+QueryKeyValue = Sequence[jax.Array]
 
 
 class Multiplier(NamedTuple):
@@ -66,23 +41,11 @@ class Multiplier(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
-    queries: Grid
-    keys: Grid
-    changes: Sequence[Change]
-    operands: BlockOperands
-    # The lowest and highest `key - query` that are not masked. With none, the operands tell.
-    band: tuple[int, int] | None
+    pairs: Pairs
     scoring: Multiplier
     mixing: Multiplier
-    zeroes_keyless_rows: bool
-
-    def pairs(self) -> np.ndarray:
-        """The numbers of a block of queries and a block of keys, for each turn."""
-        queries, keys = np.indices((self.queries.blocks, self.keys.blocks), np.int32)
-        lowest, highest = self.band or (-np.inf, np.inf)
-        corner = keys * self.keys.size - queries * self.queries.size
-        is_needed = (corner + self.keys.size > lowest) & (corner - self.queries.size < highest)
-        return np.stack([queries[is_needed], keys[is_needed]], 1)
+    dtype: Dtype  # Of the result.
+    keyless_weight: float | None  # Of the values' mean, in a row with no key, if there may be one.
 
 
 class _Rows(NamedTuple):
@@ -92,144 +55,133 @@ class _Rows(NamedTuple):
     total: jax.Array
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(
-    blocks: Blocks, q: jax.Array, k: jax.Array, v: jax.Array, sources: Arrays, only: Any = None
-) -> jax.Array:
+def attend(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, only: Any = None) -> jax.Array:
     """`sources` are those of the operands. Rows that `only` does not flag may come out as zeros."""
-    return _forward(blocks, q, k, v, sources, only)[0]
+    is_needed = blocks.pairs.needed(lax.stop_gradient(sources), only)
+    result, (top, total) = _attend(blocks, list(qkv), list(sources), is_needed)
+    if blocks.keyless_weight is None:
+        return result
+    is_keyless = top <= MASKED / 2 if blocks.pairs.spares_keyless_rows else total == 0
+    is_keyless = is_keyless if only is None else is_keyless & only
+    mean = qkv[2].mean(2, top.dtype)[:, :, None, None]
+    other = jnp.where(is_keyless, blocks.keyless_weight, 0) * mean
+    return jnp.where(is_keyless, other.astype(result.dtype), result)
 
 
-def _forward(
-    blocks: Blocks, q: jax.Array, k: jax.Array, v: jax.Array, sources: Arrays, only: Any
-) -> tuple[jax.Array, Tree]:
-    wide = jnp.result_type(FLOAT32, blocks.changes[-1].dtype, blocks.mixing.dtype)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(blocks: Blocks, *inputs: Any) -> tuple[jax.Array, _Rows]:
+    """The rows have no derivative."""
+    return _forward(blocks, *inputs)[0]
 
-    def turn(state: tuple[_Rows, jax.Array], pair: jax.Array) -> tuple[_Rows, jax.Array]:
-        starts = _starts(blocks, pair)
-        (top, total), sums = _taken(state, starts[0], blocks.queries)
-        own_k, own_v = _taken((k, v), starts[1], blocks.keys)
-        products = _products(blocks, _taken(q, starts[0], blocks.queries), own_k)
-        scores = _scores(blocks, pair, products, blocks.operands.taken(sources, starts)).astype(
-            wide
-        )
+
+def _forward(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, is_needed: Any) -> Tree:
+    (q, k, v), pairs = qkv, blocks.pairs
+    wide = jnp.result_type(FLOAT32, pairs.changes[-1].dtype, blocks.mixing.dtype)
+
+    def turn(running: Tree, outputs: Tree, pair: jax.Array) -> Tree:
+        (top, total), sums = running
+        starts = pairs.starts(pair)
+        own_k, own_v = pairs.keys.taken((k, v), starts[1])
+        products = blocks.scoring("bhgqd,bhkd->bhgqk", pairs.queries.taken(q, starts[0]), own_k)
+        scores = _scores(pairs, pair, products, pairs.operands.taken(sources, starts)).astype(wide)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         exps, fading = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        total = fading * total + exps.sum(-1, keepdims=True)
-        mixed = blocks.mixing("bhgqk,bhkd->bhgqd", exps, own_v)
-        return _put(state, (_Rows(new_top, total), fading * sums + mixed), starts[0])
+        rows = _Rows(new_top, fading * total + exps.sum(-1, keepdims=True))
+        sums = fading * sums + blocks.mixing("bhgqk,bhkd->bhgqd", exps, own_v)
+        return (rows, sums), _put(outputs, (rows, sums * _inverse(rows.total)), starts[0])
 
-    zeros = jnp.zeros_like(q[..., :1], wide)
-    start = _Rows(zeros + jnp.finfo(wide).min, zeros), jnp.repeat(zeros, v.shape[-1], -1)
-    is_needed = _needed_pairs(blocks, sources, only)
-    (top, total), sums = _over_pairs(blocks, turn, start, is_needed)
-    if blocks.zeroes_keyless_rows:
-        total = jnp.where(total == 0, 1, total)
-    if only is not None:
-        total = jnp.where(only, total, 1)
-    result = sums / total
-    return result, (q, k, v, sources, is_needed, _Rows(top, total), result)
+    def empty(like: jax.Array, dtype: Dtype) -> tuple[_Rows, jax.Array]:
+        zeros = jnp.zeros_like(like[..., :1], wide)
+        rows = _Rows(zeros + jnp.finfo(wide).min, zeros)
+        return rows, jnp.zeros_like(like[..., :1], dtype).repeat(v.shape[-1], -1)
+
+    # Without a checkpoint, a scan over layers would compute all pairs' masks first, and keep them.
+    over_pairs = jax.checkpoint(functools.partial(_over_pairs, pairs, turn), prevent_cse=False)
+    running = empty(q[..., : pairs.queries.size, :], wide)
+    rows, result = over_pairs(running, empty(q, blocks.dtype), is_needed)
+    return (result, rows), (qkv, sources, is_needed, rows, result)
 
 
-def _backward(blocks: Blocks, residuals: Tree, cotangent: jax.Array) -> Tree:
-    q, k, v, sources, is_needed, rows, result = residuals
-    mean = jnp.sum(cotangent * result, -1, keepdims=True)
-    cotangent = cotangent.astype(blocks.mixing.dtype)
-    moving = [i for i, source in enumerate(sources) if is_trainable(source.dtype)]
+def _backward(blocks: Blocks, residuals: Tree, cotangents: Tree) -> Tree:
+    ((q, k, v), sources, is_needed, rows, result), (cotangent, _) = residuals, cotangents
+    pairs, wide = blocks.pairs, rows.top.dtype
+    mean = jnp.sum(cotangent.astype(wide) * result, -1, keepdims=True)
+    moving = {i: source for i, source in enumerate(sources) if is_trainable(source.dtype)}
 
-    def turn(sums: Tree, pair: jax.Array) -> Tree:
-        starts = _starts(blocks, pair)
-        own_q, own_cotangent, (top, total), own_mean = _taken(
-            (q, cotangent, rows, mean), starts[0], blocks.queries
-        )
-        own_k, own_v = _taken((k, v), starts[1], blocks.keys)
-        tiles = blocks.operands.taken(sources, starts)
+    def turn(of_own_q: jax.Array, sums: Tree, pair: jax.Array) -> Tree:
+        starts = pairs.starts(pair)
+        by_query = q, cotangent, rows, mean
+        own_q, own_cotangent, (top, total), own_mean = pairs.queries.taken(by_query, starts[0])
+        own_k, own_v = pairs.keys.taken((k, v), starts[1])
+        tiles = dict(enumerate(pairs.operands.taken(sources, starts)))
 
         def scores_of(products: jax.Array, moved: dict[int, jax.Array]) -> jax.Array:
-            own = [moved.get(i, tile) for i, tile in enumerate(tiles)]
-            return _scores(blocks, pair, products, own).astype(top.dtype)
+            return _scores(pairs, pair, products, [*(tiles | moved).values()]).astype(wide)
 
-        products = _products(blocks, own_q, own_k)
+        products = blocks.scoring("bhgqd,bhkd->bhgqk", own_q, own_k)
         scores, pull = jax.vjp(scores_of, products, {i: tiles[i] for i in moving})
-        weights = jnp.exp(scores - top) * (1 / total)
+        weights = jnp.exp(scores - top) * _inverse(total)
         of_weights = blocks.mixing("bhgqd,bhkd->bhgqk", own_cotangent, own_v)
         of_products, of_tiles = pull(weights * (of_weights - own_mean))
-        of_q = blocks.scoring("bhgqk,bhkd->bhgqd", of_products, own_k)
+        of_own_q += blocks.scoring("bhgqk,bhkd->bhgqd", of_products, own_k)
         # In this order a CPU transposes the narrow arrays, and not the scores.
-        of_k = blocks.scoring("bhgqd,bhgqk->bhdk", own_q, of_products).mT
-        of_v = blocks.mixing("bhgqd,bhgqk->bhdk", own_cotangent, weights).mT
-        return (
-            _added(sums[0], of_q, starts[0]),
-            _added(sums[1], of_k, starts[1]),
-            _added(sums[2], of_v, starts[1]),
-            {i: blocks.operands.added(i, sums[3][i], of_tiles[i], starts) for i in moving},
+        of_own_k = blocks.scoring("bhgqd,bhgqk->bhdk", own_q, of_products).mT
+        of_own_v = blocks.mixing("bhgqd,bhgqk->bhdk", own_cotangent, weights).mT
+        of_q, of_k, of_v, of_sources = sums
+        return of_own_q, (
+            _put(of_q, of_own_q, starts[0]),
+            _added(of_k, of_own_k, starts[1]),
+            _added(of_v, of_own_v, starts[1]),
+            {i: pairs.operands.added(i, of_sources[i], of_tiles[i], starts) for i in moving},
         )
 
-    given = q, k, v, {i: sources[i] for i in moving}
-    start = jax.tree.map(lambda x: jnp.zeros_like(x, widened(x.dtype)), given)
-    sums = _over_pairs(blocks, turn, start, is_needed)
-    *of_qkv, of_sources = jax.tree.map(lambda own, x: own.astype(x.dtype), sums, given)
-    return *of_qkv, [of_sources.get(i) for i in range(len(sources))], None
+    running = jnp.zeros_like(q[..., : pairs.queries.size, :], widened(blocks.scoring.dtype))
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, widened(x.dtype)), (k, v, moving))
+    sums = _over_pairs(pairs, turn, running, (jnp.zeros_like(q), *zeros), is_needed)
+    *of_qkv, of_sources = jax.tree.map(lambda own, x: own.astype(x.dtype), sums, (q, k, v, moving))
+    return of_qkv, [of_sources.get(i) for i in range(len(sources))], None
 
 
-attend.defvjp(_forward, _backward)
-
-
-def _needed_pairs(blocks: Blocks, sources: Arrays, only: Any) -> jax.Array | None:
-    """A pair is not needed if, in each of its rows, all its offsets are far below the highest."""
-    if blocks.band is not None:
-        return None
-
-    def for_some_queries(queries: jax.Array) -> jax.Array:
-        def highest(keys: jax.Array) -> jax.Array:
-            starts = _starts(blocks, (queries, keys))
-            operands = blocks.operands.computed(blocks.operands.taken(sources, starts), starts)
-            return scoring.offsets(blocks.changes, operands).max(-1, keepdims=True)
-
-        each = lax.map(highest, jnp.arange(blocks.keys.blocks, dtype=jnp.int32))
-        each = each.astype(widened(each.dtype))
-        is_needed = ~(each < each.max(0, keepdims=True) + MASKED)
-        if only is not None:
-            is_needed &= _taken(only, blocks.queries.start(queries), blocks.queries)[None]
-        return is_needed.any(range(1, is_needed.ndim))
-
-    found = lax.map(for_some_queries, jnp.arange(blocks.queries.blocks, dtype=jnp.int32)).ravel()
-    # A pair may hold a collective, so all devices must run the same ones.
-    return devices.on_any(found, tuple(devices.varying_axes(found)))
+_attend.defvjp(_forward, _backward)
 
 
 def _over_pairs(
-    blocks: Blocks, turn: Callable[..., Tree], start: Tree, is_needed: jax.Array | None
+    pairs: Pairs, turn: Callable[..., Tree], empty: Tree, outputs: Tree, is_needed: Any
 ) -> Tree:
-    def turn_if_needed(state: Tree, own: tuple[jax.Array, jax.Array | None]) -> tuple[Tree, None]:
+    """`turn` takes what runs along one block of queries, which starts `empty`, and the outputs."""
+
+    def needed_turn(state: Tree, pair: jax.Array) -> Tree:
+        queries, running, outputs = state
+        running = jax.tree.map(functools.partial(jnp.where, queries == pair[0]), running, empty)
+        return pair[0], *turn(running, outputs, pair)
+
+    def any_turn(state: Tree, own: tuple[jax.Array, Any]) -> tuple[Tree, None]:
         pair, flag = own
         if flag is None:
-            return turn(state, pair), None
-        return lax.cond(flag, turn, lambda state, _: state, state, pair), None
+            return needed_turn(state, pair), None
+        return lax.cond(flag, needed_turn, lambda state, _: state, state, pair), None
 
-    return lax.scan(turn_if_needed, start, (blocks.pairs(), is_needed))[0]
-
-
-def _starts(blocks: Blocks, pair: Any) -> Starts:
-    return blocks.queries.start(pair[0]), blocks.keys.start(pair[1])
+    start = jnp.int32(-1), empty, outputs
+    return lax.scan(any_turn, start, (jnp.asarray(pairs.numbers), is_needed))[0][2]
 
 
-def _products(blocks: Blocks, q: jax.Array, k: jax.Array) -> jax.Array:
-    return blocks.scoring("bhgqd,bhkd->bhgqk", q, k)
+def _scores(pairs: Pairs, pair: jax.Array, products: jax.Array, tiles: Arrays) -> jax.Array:
+    operands = pairs.operands.computed(tiles, pairs.starts(pair))
+    scores = scoring.changed(products, pairs.changes, operands)
+    scores = _without_overlap(scores, pairs.queries, pair[0], 3)
+    return _without_overlap(scores, pairs.keys, pair[1], 4)
 
 
-def _scores(blocks: Blocks, pair: jax.Array, products: jax.Array, tiles: Arrays) -> jax.Array:
-    operands = blocks.operands.computed(tiles, _starts(blocks, pair))
-    scores = scoring.changed(products, blocks.changes, operands)
-    for grid, number, axis in ((blocks.queries, pair[0], 3), (blocks.keys, pair[1], 4)):
-        if grid.length % grid.size:
-            is_new = jnp.expand_dims(grid.is_new(number), [i for i in range(5) if i != axis])
-            scores = jnp.where(is_new, scores, -jnp.inf)
-    return scores
+def _without_overlap(scores: jax.Array, grid: Grid, number: jax.Array, axis: int) -> jax.Array:
+    if grid.length % grid.size == 0:
+        return scores
+    shape = [grid.size if own == axis else 1 for own in range(scores.ndim)]
+    places = grid.start(number) + lax.broadcasted_iota(number.dtype, shape, axis)
+    return jnp.where(places >= number * grid.size, scores, -jnp.inf)
 
 
-def _taken(arrays: Tree, start: jax.Array, grid: Grid) -> Tree:
-    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, grid.size, -2), arrays)
+def _inverse(total: jax.Array) -> jax.Array:
+    return 1 / jnp.where(total == 0, 1, total)
 
 
 def _put(arrays: Tree, blocks: Tree, start: jax.Array) -> Tree:

@@ -237,7 +237,9 @@ def _indices_in_the_inputs(op: Op, index: _Index | None) -> Sequence[_Index | No
         start = index.start + op.params["start_indices"][index.axis]
         return [index._replace(start=start)] if math.prod(op.params["strides"] or ()) == 1 else None
     places = _places_in_the_inputs(op, index.axis)
-    return places and [None if x is None else index._replace(axis=x) for x in places]
+    if places is None:
+        return None
+    return [None if axis is None else index._replace(axis=axis) for axis in places]
 
 
 def _places_in_the_inputs(op: Op, axis: int) -> list[int | None] | None:

@@ -57,6 +57,7 @@ class Attention(NamedTuple):
     mixing: Product  # Its operands are the probabilities, and then the values.
     result: Laid
     zeroes_keyless_rows: bool
+    gains: tuple[Laid, ...]  # Factors of whole rows of probabilities, such as a mask of heads.
 
 
 class LookAlike(NamedTuple):
@@ -75,6 +76,7 @@ class _Description(NamedTuple):
     keys: Group = ()
     mixing: Product | None = None
     zeroes_keyless_rows: bool = False
+    gains: tuple[Laid, ...] = ()
 
 
 def find(ops: Iterable[Op], constants: Constants) -> Iterator[tuple[Op, Attention | LookAlike]]:
@@ -120,6 +122,9 @@ class _Finder:
                     return None
                 if set(summed) == set(factors([own.keys])):
                     return self._attention(new, mixing.result, op)
+                if not summed and (scaled := _with_a_gain(own, mixing.operands[1])):
+                    self._described[op.outputs[0]] = scaled._replace(layout=new.layout)
+                    return None
         product = _product(op, 0, tuple(map(new_group, op.inputs[0].shape)))
         self._described[op.outputs[0]] = _Description("scores", product, product.result.layout)
         lost = (self._lost[var] for var in op.inputs if var in self._lost)
@@ -151,6 +156,10 @@ class _Finder:
             is_normalised = name == "mul" or by == "totals"
             if is_normalised and (keys := self._keys_of_totals(op.inputs[1 - position], by, own)):
                 return own._replace(kind="probabilities", keys=keys)
+        if own.kind == "probabilities" and name == "mul":
+            gain = op.inputs[1 - position]
+            layout = tuple(x if n > 1 else () for x, n in zip(own.layout, gain.shape, strict=False))
+            return _with_a_gain(own, Laid(gain, layout)) or self._masked(op, position, own)
         return self._masked(op, position, own) if own.kind in ("exps", "probabilities") else None
 
     def _after_scores(self, op: Op, position: int, own: _Description) -> _Description | None:
@@ -270,8 +279,8 @@ class _Finder:
             if self._is_a_shift(change) and self._cancels(change, keys, changes[i + 1 :]):
                 del changes[i]
         first = Change(CAST, (), own.scoring.result.var.dtype)
-        zeroes = own.zeroes_keyless_rows
-        return Attention(own.scoring, (first, *changes), keys, own.mixing, result, zeroes)
+        after = own.zeroes_keyless_rows, own.gains
+        return Attention(own.scoring, (first, *changes), keys, own.mixing, result, *after)
 
     def _cancels(self, shift: Change, keys: Group, later: Iterable[Change]) -> bool:
         """What is added to all keys of a row alike changes no softmax."""
@@ -303,6 +312,11 @@ class _Finder:
 
 def _with(own: _Description, change: Change) -> _Description:
     return own._replace(changes=(*own.changes, change))
+
+
+def _with_a_gain(own: _Description, gain: Laid) -> _Description | None:
+    rows = set(factors(own.layout)).difference(factors([own.keys]))
+    return own._replace(gains=(*own.gains, gain)) if rows.issuperset(factors(gain.layout)) else None
 
 
 def _without_casts(changes: Iterable[Change]) -> list[Change]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._attention import scoring
-from optx_safe._attention.masks import Reading
+from optx_safe._attention.masks import WEIGHTS_OF_THE_MEAN, Reading
 from optx_safe._attention.scoring import MASKED
 from optx_safe._base.dtypes import widened
 from optx_safe._ir.program import Var
@@ -115,7 +115,7 @@ def _without_keys(
 ) -> jax.Array:
     groups, wide = q.shape[2] // k.shape[2], widened(v.dtype)
     mean = v.mean(1, wide, keepdims=True)
-    weight = {"zeros": 0.0, "nan": math.nan}.get(reading.keyless, 1.0)
+    weight = WEIGHTS_OF_THE_MEAN[reading.keyless]
     result = jnp.where(is_odd, weight, 0) * jnp.repeat(mean, groups, 2)
     if reading.keyless != "moving mean":
         return result

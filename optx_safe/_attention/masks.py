@@ -15,6 +15,7 @@ from optx_safe._ir.program import Var
 _ABSORBING = -5e8  # Even in float32, an ordinary score that is added to this is lost.
 # What a row with no key gets: the mean of the values, with or without a gradient for its scores.
 Keyless = Literal["absent", "mean", "moving mean", "zeros", "nan", "unknown"]
+WEIGHTS_OF_THE_MEAN = {"mean": 1.0, "moving mean": 1.0, "zeros": 0.0, "nan": math.nan}
 
 
 class Band(NamedTuple):
@@ -23,6 +24,13 @@ class Band(NamedTuple):
     lowest: int
     highest: int
     is_exact: bool  # Whether all between them have an offset of zero, and each row has one.
+
+
+class Mask(NamedTuple):
+    """What is known, while tracing, of all that some changes mask."""
+
+    band: Band
+    keyless: Keyless
 
 
 class Reading(NamedTuple):
@@ -36,19 +44,27 @@ class Reading(NamedTuple):
     keyless: Keyless
 
 
-def band_of(offsets: Var, constants: Constants, lengths: tuple[int, int]) -> Band:
-    queries, keys = lengths
-    diagonals = constants.diagonals(offsets, queries, keys)
+def mask_of(
+    builder: Builder,
+    constants: Constants,
+    changes: Sequence[Change],
+    lengths: tuple[int, int],
+    zeroes_keyless_rows: bool,
+) -> Mask:
+    offsets = builder.apply(lambda own: scoring.offsets(changes, own), scoring.operands_of(changes))
+    band = _band(constants.diagonals(offsets, *lengths), *lengths)
+    if band.is_exact:
+        return Mask(band, "absent")
+    return Mask(band, _keyless(changes, constants.values(offsets), zeroes_keyless_rows))
+
+
+def _band(diagonals: np.ndarray, queries: int, keys: int) -> Band:
     (places,) = np.nonzero(~(diagonals <= MASKED))
     if not places.size:
         return Band(1 - queries, keys - 1, is_exact=False)
     lowest, highest = int(places[0]) + 1 - queries, int(places[-1]) + 1 - queries
     has_keys = highest >= 0 and queries - 1 + lowest < keys
     return Band(lowest, highest, has_keys and not diagonals[places[0] : places[-1] + 1].any())
-
-
-def offsets_of(builder: Builder, changes: Sequence[Change]) -> Var:
-    return builder.apply(lambda own: scoring.offsets(changes, own), scoring.operands_of(changes))
 
 
 def read(
@@ -80,15 +96,9 @@ def read(
             biases.append((change.operands[0], multiplier))
         else:
             masks.insert(0, change)
-    offsets = offsets_of(builder, masks)
-    band = band_of(offsets, constants, lengths)
-    if biases:
-        keyless = "unknown"  # A bias may hide a mask.
-    elif band.is_exact:
-        keyless = "absent"
-    else:
-        keyless = _keyless(masks, constants.values(offsets), zeroes_keyless_rows)
-    return Reading(scale, factors, biases, masks, band, keyless)
+    band, keyless = mask_of(builder, constants, masks, lengths, zeroes_keyless_rows)
+    # A bias may hide a mask.
+    return Reading(scale, factors, biases, masks, band, "unknown" if biases else keyless)
 
 
 def _looks_like_a_mask(var: Var, multiplier: float, constants: Constants) -> bool:
@@ -102,11 +112,13 @@ def _looks_like_a_mask(var: Var, multiplier: float, constants: Constants) -> boo
 
 def _keyless(masks: Sequence[Change], offsets: frozenset[float] | None, zeroes: bool) -> Keyless:
     additions = sum(change.adds for change in masks)
+    fills = set(offsets or ()) - {0}
+    if not fills or max(fills) > MASKED:
+        return "unknown"
     if zeroes and not additions:
         return "zeros"
-    fills = set(offsets or ()) - {0}
     is_mixed = additions > 1 or (additions and any(change.selects for change in masks))
-    if len(fills) != 1 or is_mixed:
+    if len(fills) > 1 or is_mixed:
         return "unknown"
     (fill,) = fills
     if fill == -math.inf:

@@ -28,12 +28,11 @@ from optx_safe._ir.rules import rule_of
 class Rewriter:
     """`kernel` is the user's own, if any.
 
-    Attributes:
-        summaries: Of each attention that it has met. A `shard_map` adds its own as it runs.
+    It adds to `summaries` for each attention that it meets. A `shard_map` does so as it runs.
     """
 
-    def __init__(self, kernel: Kernel | None) -> None:
-        self.summaries: list[Summary] = []
+    def __init__(self, kernel: Kernel | None, summaries: list[Summary] | None = None) -> None:
+        self.summaries = [] if summaries is None else summaries
         self._kernel = kernel
         self._makers: dict[Var, Op] = {}
         self._constants = Constants(self._makers)
@@ -172,7 +171,7 @@ def _live(ops: Sequence[Op], outputs: Sequence[Var]) -> Program:
 
 
 def _inputs_of(attention: Attention) -> list[Var]:
-    arrays = [one.var for one in axes.query_key_value(attention)]
+    arrays = [one.var for one in (*axes.query_key_value(attention), *attention.gains)]
     return arrays + scoring.operands_of(attention.changes)
 
 

@@ -11,12 +11,13 @@ from jax import lax
 
 from optx_safe._attention import axes, blocks, cudnn, kernels, masks, scoring
 from optx_safe._attention.block_operands import BlockOperands
-from optx_safe._attention.blocks import Blocks, Grid, Multiplier
+from optx_safe._attention.blocks import Blocks, Multiplier
 from optx_safe._attention.constants import COPIES, Constants
 from optx_safe._attention.finding import Attention
 from optx_safe._attention.kernels import Kernel
-from optx_safe._attention.layouts import arranged, size_of
+from optx_safe._attention.layouts import Layout, arranged, size_of
 from optx_safe._attention.masks import Reading
+from optx_safe._attention.pairs import Grid, Pairs
 from optx_safe._base.dtypes import Dtype, is_half, widened
 from optx_safe._base.errors import ShapeError
 from optx_safe._ir.building import Builder
@@ -27,13 +28,20 @@ from optx_safe._ir.rules import rule_of
 from optx_safe._numerics import devices
 
 AS_WRITTEN = "as written"
-# Tokens. A CPU wants a pair's scores in its cache. An accelerator wants few, large kernels.
-_LARGEST_BLOCK = {"cpu": 256}
-_LARGEST_BLOCK_ELSEWHERE = 1024
 _SMALLEST_BLOCK = 128
-_SCORES_IN_A_PAIR = 2**23  # At most, unless the blocks are the smallest.
-_SHORTEST_FOR_BLOCKS = 768  # Tokens. Fewer are faster whole.
-_MOST_SCORES_WHOLE = 2**23  # So few are faster whole too, unless a constant mask spares blocks.
+_MOST_SCORES = 2**23  # In a pair of blocks, unless those are the smallest.
+
+
+class _Platform(NamedTuple):
+    shortest: int  # Tokens. With fewer, blocks are no faster.
+    largest_block: int
+    branches_cheaply: bool  # Whether it pays to skip blocks by a mask that is not constant.
+    most_pairs: float  # The share of them that blocks may need, and still be faster than tiles.
+
+
+# A CPU wants a pair's scores in its cache. A GPU wants few kernels, and waits at each branch.
+_PLATFORMS = {"cpu": _Platform(768, 256, True, 1), "tpu": _Platform(2048, 1024, True, 1)}
+_GPU = _Platform(2048, 1024, False, 2 / 3)
 
 
 class Summary(NamedTuple):
@@ -61,6 +69,7 @@ class Writer:
         self._qkv = axes.query_key_value(attention)
         self._inputs = [one.var for one in self._qkv]
         self._platform = platform_of(self._inputs)
+        self._traits = _PLATFORMS.get(self._platform, _GPU)
         self.what = described(*self._roles.lengths, self._roles.matrices)
 
     def write(self, kernel: Kernel | None) -> tuple[Var | None, Summary]:
@@ -73,23 +82,24 @@ class Writer:
                 return self._in_a_kernel(kernel, reading)
             except cudnn.RefusedError as refusal:
                 reading = str(refusal)
-        if min(self._roles.lengths) < _SHORTEST_FOR_BLOCKS:
+        if min(self._roles.lengths) < self._traits.shortest:
             return None, Summary(
                 self.what, AS_WRITTEN, f"{reading}, and it is too short for blocks"
             )
         if self._holds_a_product():
             return None, Summary(self.what, AS_WRITTEN, "a second product goes into its scores")
-        own = self._blocks(self._band)
-        is_small = self._roles.matrices * math.prod(self._roles.lengths) <= _MOST_SCORES_WHOLE
-        if is_small and len(own.pairs()) == own.queries.blocks * own.keys.blocks:
-            return None, Summary(self.what, AS_WRITTEN, f"{reading}, and it is faster whole")
-        result = self._applied(functools.partial(self._in_blocks, own), own.operands.sources)
-        return result, Summary(self.what, _in_words(own), reading)
+        own = self._blocks()
+        if not self._is_faster(own.pairs):
+            why = f"{reading}, and no constant mask spares enough blocks"
+            return None, Summary(self.what, AS_WRITTEN, why)
+        result = self._applied(functools.partial(self._in_blocks, own), own.pairs.operands.sources)
+        return result, Summary(self.what, _in_words(own.pairs), reading)
 
     @functools.cached_property
     def _changes(self) -> Sequence[scoring.Change]:
         move = functools.partial(axes.with_five_axes, self._builder, self._constants)
-        return [move(change, self._roles) for change in self._attention.changes]
+        changes = [move(change, self._roles) for change in self._attention.changes]
+        return [x for x in changes if not (x.adds and self._constants.number(x.operands[0]) == 0)]
 
     def _reading(self, kernel: Kernel | None) -> Reading | str:
         roles = self._roles
@@ -122,39 +132,49 @@ class Writer:
         return False
 
     def _applied(self, function: Callable[..., Any], *more: Any) -> Var:
-        """`function` returns the result and its layout."""
-        result = self._attention.result
+        """`function` takes the layout that it is to return, and the queries, keys and values."""
+        result, gains = self._attention.result, self._attention.gains
 
-        def in_place(*arguments: Any) -> jax.Array:
-            array = arranged(*function(*arguments), result.layout).astype(result.var.dtype)
+        def in_place(values: Any, *arguments: Any) -> jax.Array:
+            array = function(result.layout, *arguments)
+            for value, gain in zip(values, gains, strict=True):
+                array = array * arranged(value, gain.layout, result.layout)
+            array = array.astype(result.var.dtype)
             sharding = result.var.aval.sharding
             return reshard(array, sharding) if sharding.mesh.explicit_axes else array
 
-        return self._builder.apply(in_place, self._inputs, *more)
+        return self._builder.apply(in_place, [gain.var for gain in gains], self._inputs, *more)
 
-    @property
-    def _band(self) -> tuple[int, int] | None:
-        offsets = masks.offsets_of(self._builder, self._changes)
-        band = masks.band_of(offsets, self._constants, self._roles.lengths)
-        return band[:2] if band.is_exact else None
+    def _is_faster(self, pairs: Pairs) -> bool:
+        """Than the model as it is written, whole or in tiles."""
+        share = len(pairs.numbers) / pairs.whole
+        is_large = self._roles.matrices * math.prod(self._roles.lengths) > _MOST_SCORES
+        return share <= self._traits.most_pairs and (is_large or share < 1)
 
-    def _blocks(self, band: tuple[int, int] | None) -> Blocks:
-        attention, lengths = self._attention, self._roles.lengths
-        largest = _LARGEST_BLOCK.get(self._platform, _LARGEST_BLOCK_ELSEWHERE)
-        while largest > _SMALLEST_BLOCK and self._roles.matrices * largest**2 > _SCORES_IN_A_PAIR:
-            largest //= 2
+    def _blocks(self, for_odd_rows: bool = False) -> Blocks:
+        attention, lengths, changes = self._attention, self._roles.lengths, self._changes
+        zeroes = attention.zeroes_keyless_rows
+        band, keyless = masks.mask_of(self._builder, self._constants, changes, lengths, zeroes)
+        # Where a mask is added, the scores of a row with no key still get a gradient.
+        is_known = keyless not in ("unknown", "moving mean")
+        fitting = math.isqrt(_MOST_SCORES // self._roles.matrices) // _SMALLEST_BLOCK
+        largest = min(self._traits.largest_block, max(fitting, 1) * _SMALLEST_BLOCK)
         queries, keys = (Grid.even(length, largest) for length in lengths)
-        operands = scoring.operands_of(self._changes)
-        return Blocks(
+        sizes, makers = (queries.size, keys.size), self._constants.makers
+        pairs = Pairs(
             queries,
             keys,
-            self._changes,
-            BlockOperands(operands, self._constants.makers, lengths, (queries.size, keys.size)),
-            band,
-            scoring=self._multiplier(attention.scoring.op),
-            mixing=self._multiplier(attention.mixing.op),
-            zeroes_keyless_rows=attention.zeroes_keyless_rows,
+            changes,
+            BlockOperands(scoring.operands_of(changes), makers, lengths, sizes),
+            band[:2] if is_known else (-math.inf, math.inf),
+            reads_the_mask=for_odd_rows or (self._traits.branches_cheaply and not band.is_exact),
+            spares_keyless_rows=is_known,
         )
+        if not is_known:  # Only a row whose scores are all infinite is left over.
+            keyless = "zeros" if zeroes else "nan"
+        multipliers = self._multiplier(attention.scoring.op), self._multiplier(attention.mixing.op)
+        weight = masks.WEIGHTS_OF_THE_MEAN.get(keyless)
+        return Blocks(pairs, *multipliers, attention.result.var.dtype, weight)
 
     def _multiplier(self, product: Op) -> Multiplier:
         dtype = jnp.result_type(*(var.dtype for var in product.inputs))
@@ -162,7 +182,9 @@ class Writer:
             return Multiplier(widened(dtype), lax.Precision.HIGHEST)
         return Multiplier(dtype, product.params["precision"])
 
-    def _in_blocks(self, own: Blocks, qkv: Any, sources: Any, only: Any = None) -> Any:
+    def _in_blocks(
+        self, own: Blocks, target: Layout, qkv: Any, sources: Any, only: Any = None
+    ) -> jax.Array:
         rows, heads, groups, queries, keys, width, value_width = self._roles
         targets = (
             (rows, heads, groups, queries, width),
@@ -170,7 +192,8 @@ class Writer:
             (rows, heads, keys, value_width),
         )
         qkv = devices.varying_alike(self._arranged(qkv, targets), sources)
-        return blocks.attend(own, *qkv, sources, only), (*targets[0][:4], value_width)
+        result = blocks.attend(own, qkv, sources, only)
+        return arranged(result, (*targets[0][:4], value_width), target)
 
     def _in_a_kernel(self, kernel: Kernel | None, reading: Reading) -> tuple[Var, Summary]:
         rows, heads, groups, queries, keys, width, value_width = self._roles
@@ -181,19 +204,20 @@ class Writer:
         )
         layout, dtype = (*targets[0][:3], value_width), self._kernel_dtype()
         operands = scoring.operands_of(self._changes)
-        own = self._blocks(None) if reading.keyless == "unknown" else None
+        own = self._blocks(for_odd_rows=True) if reading.keyless == "unknown" else None
         call = cudnn.attend if kernel is None else functools.partial(_checked, kernel)
 
-        def attend(qkv: Any, values: Any, sources: Any) -> Any:
+        def attend(target: Layout, qkv: Any, values: Any, sources: Any) -> jax.Array:
             def in_blocks(only: jax.Array) -> jax.Array:
                 assert own is not None
-                return arranged(*self._in_blocks(own, qkv, sources, only), layout)
+                return self._in_blocks(own, layout, qkv, sources, only)
 
             q, k, v = (array.astype(dtype) for array in self._arranged(qkv, targets))
             values = dict(zip(operands, values, strict=True))
-            return kernels.attend(call, reading, values, (q, k, v), in_blocks), layout
+            result = kernels.attend(call, reading, values, (q, k, v), in_blocks)
+            return arranged(result, layout, target)
 
-        result = self._applied(attend, operands, own.operands.sources if own else [])
+        result = self._applied(attend, operands, own.pairs.operands.sources if own else [])
         name = "cuDNN" if kernel is None else "your kernel"
         return result, Summary(
             self.what, ", ".join([name, *_features(reading, self._roles.lengths)])
@@ -240,8 +264,6 @@ def _features(reading: Reading, lengths: tuple[int, int]) -> list[str]:
     return [name for name, has_it in features.items() if has_it]
 
 
-def _in_words(own: Blocks) -> str:
-    blocks, pairs = f"blocks of {own.queries.size}", own.queries.blocks * own.keys.blocks
-    if own.band is None:
-        return f"{blocks}, those of {pairs:,} pairs that the mask leaves"
-    return f"{blocks}, {len(own.pairs()):,} of {pairs:,} pairs"
+def _in_words(pairs: Pairs) -> str:
+    bound = "at most " if pairs.reads_the_mask else ""
+    return f"blocks of {pairs.queries.size}, {bound}{len(pairs.numbers):,} of {pairs.whole:,} pairs"

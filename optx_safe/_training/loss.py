@@ -3,24 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx_safe._attention.kernels import Kernel
-from optx_safe._attention.rewriting import Rewriter
-from optx_safe._attention.ways import AS_WRITTEN, Summary
+from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import is_array, is_traced, is_trainable
 from optx_safe._base.trees import Path, Tree, TreeDef, is_none
 from optx_safe._engine import fresh_noise
 from optx_safe._engine.gradient import Gradient
-from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.program import Program, Var
-from optx_safe._ir.tracing import trace
 from optx_safe._numerics import devices
 from optx_safe._training import micro_batches, nnx_state
+from optx_safe._training.attention import AttentionRewrite, Setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Loss:
     has_aux: bool
     count: int
     refreshes_closures: bool = False  # Whether a traced key in its closure is like an argument.
-    attention: Kernel | Literal[False] | None = False
+    attention: Setting = False
 
 
 class Arguments(NamedTuple):
@@ -84,7 +81,6 @@ def differentiated(
     fields = [path[0].name for path, _ in with_paths]
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_input(leaf, fields[i])}
     paths: list[_Watched] = []
-    summaries: list[Summary] = []
 
     def loss_of(moved: dict[int, Any], given: dict[int, Any], number: jax.Array) -> Tree:
         own = treedef.unflatten(moved.get(i, given.get(i, x)) for i, x in enumerate(leaves))
@@ -101,28 +97,13 @@ def differentiated(
 
     def with_gradients(given: dict[int, Any], number: jax.Array, seed: jax.Array) -> Tree:
         moved = {i: layouts.weight(given[i]) for i in moving}
-        forward = functools.partial(loss_of, given=given, number=number)
+        forward = attention.replaced(functools.partial(loss_of, given=given, number=number), moved)
+        value, pull, rest = jax.vjp(forward, moved, has_aux=True)
+        (grads,) = pull(layouts.seed(seed, value).astype(value.dtype))
+        return value, rest, jax.tree.map(layouts.gradient, grads)
 
-        def pulled(forward: Callable[..., Tree]) -> Tree:
-            value, pull, rest = jax.vjp(forward, moved, has_aux=True)
-            (grads,) = pull(layouts.seed(seed, value).astype(value.dtype))
-            return value, rest, jax.tree.map(layouts.gradient, grads)
-
-        if loss.attention is False:
-            return pulled(forward)
-        rewriter = Rewriter(loss.attention)
-        try:
-            found = pulled(_rewritten(rewriter, forward, moved))
-        except jax.errors.UnexpectedTracerError:
-            # JAX traces a custom rule late, when what it closes over is gone.
-            why = "a custom rule in the loss closes over a traced value"
-            summaries.extend(one._replace(how=AS_WRITTEN, why=why) for one in rewriter.summaries)
-            return pulled(forward)
-        summaries.extend(rewriter.summaries)
-        return found
-
-    number = jax.ShapeDtypeStruct((), jnp.int32)
-    program, (value, (aux, watched), grads) = trace(with_gradients, arrays, number, seed)
+    number, attention = jax.ShapeDtypeStruct((), jnp.int32), AttentionRewrite(loss.attention)
+    program, (value, (aux, watched), grads) = attention.trace(with_gradients, arrays, number, seed)
     *inputs, number, seed = program.inputs
     variables = dict(zip(arrays, inputs, strict=True))
     batch = [var for i, var in variables.items() if fields[i] == "batch"]
@@ -141,19 +122,7 @@ def differentiated(
     gradient = Gradient(program, [*own.values()], batch, number, seed, [own[i] for i in grads])
     values = dict(zip(inputs, arrays.values(), strict=True))
     sources = stale if loss.count > 1 else frozenset()
-    return Traced(gradient, own, values, aux_def, sources, summaries)
-
-
-def _rewritten(rewriter: Rewriter, forward: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
-    program, result = trace(forward, like)
-    program = rewriter.rewritten(program)
-
-    def run(weights: Tree) -> Tree:
-        outputs = evaluate(program, *jax.tree.leaves(weights))
-        value, rest = jax.tree.structure(result).unflatten(outputs)
-        return jnp.asarray(value), rest
-
-    return run
+    return Traced(gradient, own, values, aux_def, sources, attention.summaries)
 
 
 def _is_input(leaf: Any, field: str) -> bool:

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optx_safe._attention.kernels import Kernel
 from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.sizes import size_text
@@ -25,6 +24,7 @@ from optx_safe._numerics.replicas import Replicas
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._stages import walk
 from optx_safe._training import leaves, loss, micro_batches, plan
+from optx_safe._training.attention import Setting
 from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
 from optx_safe._training.replicas import ReplicaLayouts
@@ -44,7 +44,7 @@ class Settings:
     replicas: Replicas | None = None
     memory: int | None = None
     skip_nonfinite: bool = True
-    attention: Kernel | Literal[False] | None = None
+    attention: Setting = None
 
 
 class TracedStep:

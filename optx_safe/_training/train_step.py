@@ -15,6 +15,7 @@ from optx_safe._ir.evaluation import evaluate_apart
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._training import direct_call, micro_batches
+from optx_safe._training.attention import check_attention
 from optx_safe._training.loss import Arguments
 from optx_safe._training.plan import Plan
 from optx_safe._training.traced_step import Settings, TracedStep
@@ -38,16 +39,7 @@ class TrainStep:
             hyper.check_number(who, "memory", settings.memory, _ABOVE_ZERO)
         hyper.check_flag(who, "donate", donate)
         hyper.check_flag(who, "skip_nonfinite", settings.skip_nonfinite)
-        if not (
-            settings.attention is None
-            or settings.attention is False
-            or callable(settings.attention)
-        ):
-            raise TypeError(
-                f"{who}: `attention` is {settings.attention!r}.\n"
-                "Pass None for the best on this device, False to leave it as it is written, "
-                "or a function like jax.nn.dot_product_attention."
-            )
+        check_attention(who, settings.attention)
         self._settings, self._donate = settings, donate
         self._direct = direct_call.DirectCall(who, self._apart, self._only_the_loss, donate)
 

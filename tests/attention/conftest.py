@@ -11,6 +11,7 @@ def _models_promote_ranks(broadcasting):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Three blocks for `spellings.TOKENS`, of which the last overlaps."""
-    monkeypatch.setattr(ways, "_SHORTEST_FOR_BLOCKS", 16)
-    monkeypatch.setattr(ways, "_MOST_SCORES_WHOLE", 0)
-    monkeypatch.setattr(ways, "_LARGEST_BLOCK", {"cpu": 16, "cuda": 16})
+    monkeypatch.setitem(ways._PLATFORMS, "cpu", ways._PLATFORMS["cpu"]._replace(shortest=16))
+    monkeypatch.setattr(ways, "_GPU", ways._GPU._replace(shortest=16))
+    monkeypatch.setattr(ways, "_MOST_SCORES", 0)
+    monkeypatch.setattr(ways, "_SMALLEST_BLOCK", 16)

@@ -9,8 +9,6 @@ from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.tracing import trace
 from tests.helpers import random_like
 
-XLA_ATTENTION = jax.nn.dot_product_attention
-
 
 def stand_in(q, k, v, bias=None, mask=None, *, is_causal=False, **settings):
     """A kernel that gives NaN for a row with no key, in its result and in every gradient."""
@@ -20,8 +18,9 @@ def stand_in(q, k, v, bias=None, mask=None, *, is_causal=False, **settings):
     has_keys &= True if mask is None else mask
     has_keys &= True if bias is None else bias > -1e4
     poison = jnp.where(has_keys.any(-1, keepdims=True), 1, jnp.nan).swapaxes(1, 2)
-    result = XLA_ATTENTION(q, k, v, bias, mask, is_causal=is_causal, **settings)
-    return result * poison.astype(result.dtype)
+    wide = (array.astype("float32") for array in (q, k, v))
+    result = jax.nn.dot_product_attention(*wide, bias, mask, is_causal=is_causal, **settings)
+    return (result * poison).astype(q.dtype)
 
 
 def rewritten(function, rewriter):

@@ -169,6 +169,10 @@ CAUSAL = {
     "softmax with where": lambda w, _: mixed(nn.softmax(scores(w), where=causal()), w),
     "divided last": divided_last,
     "exps masked": exps_masked,
+    "with a mask of heads, as in BERT": lambda w, _: mixed(
+        jnp.einsum("...hqk,h->...hqk", nn.softmax(scores(w) - 1e9 * ~causal()), w["heads"]), w
+    ),
+    "with a factor for each query": with_softmax(lambda s: 2 * nn.softmax(s) * W["q"][0, :, 0, :1]),
     "in a checkpoint": in_bodies(lambda attend, w, _: jax.checkpoint(attend)(w)),
     "in a scan": in_bodies(_in_a_scan),
     "in a cond": in_bodies(lambda f, w, ids: lax.cond(ids[0, 0] == 0, f, lambda w: w["q"], w)),
@@ -215,6 +219,14 @@ OTHERS = {
     "padded, added": (added(padded, -1e9), ["causal", DENSE]),
     "padded, added twice": (
         with_scores(lambda s, _, ids: s + ~causal() * -1e9 + (ids[:, None, None] == 0) * -1e9),
+        [DENSE, ODD],
+    ),
+    "padded, as in DistilBERT": (
+        with_scores(
+            lambda s, _, ids: (
+                s - 1e30 * (1.0 - jnp.sign(ids[:, None, None] * ids[:, :1, None, None]))
+            )
+        ),
         [DENSE, ODD],
     ),
     "a mask that is none": (
@@ -310,6 +322,7 @@ LOOK_ALIKES = {
         lambda s: nn.softmax(s).astype(jnp.float8_e4m3fn).astype(s.dtype)
     ),
     "probabilities under another mask": with_softmax(lambda s: nn.softmax(s) * causal().T),
+    "a factor for each probability": with_softmax(lambda s: nn.softmax(s) * W["q"][0, :, 0, 0]),
     "a mask by the scores": with_scores(lambda s, *_: jnp.where(s > -1, s, -1e9)),
     "a second product": with_scores(lambda s, w, _: s + scores(w | {"k": w["v"]})),
     "a sink": lambda w, _: mixed(with_a_sink(scores(w), w), w),

@@ -34,7 +34,7 @@ def test_a_kernel_and_blocks_both_give_jaxs_result(name):
     assert_as_in_jax(function, W, IDS, kernel=stand_in, expected=expected)
     (found,) = assert_as_in_jax(function, W, IDS, expected=expected)
     assert found.how.startswith("blocks") and "CPU" in found.why
-    assert name not in CAUSAL or found.how.endswith("6 of 9 pairs")
+    assert name not in CAUSAL or found.how.endswith(", 6 of 9 pairs")
 
 
 @pytest.mark.parametrize("name", quick(ONLY_IN_BLOCKS, "a cap"))
