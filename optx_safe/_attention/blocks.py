@@ -18,7 +18,7 @@ from jax import lax
 from optx_safe._attention import scoring
 from optx_safe._attention.pairs import Grid, Pairs
 from optx_safe._attention.scoring import MASKED
-from optx_safe._base.dtypes import FLOAT32, Dtype, is_trainable, widened
+from optx_safe._base.dtypes import Dtype, is_trainable, widened
 from optx_safe._base.trees import Tree
 
 Arrays = Sequence[jax.Array]
@@ -44,6 +44,7 @@ class Blocks:
     pairs: Pairs
     scoring: Multiplier
     mixing: Multiplier
+    wide: Dtype  # Of the softmax.
     dtype: Dtype  # Of the result.
     keyless_weight: float | None  # Of the values' mean, in a row with no key, if there may be one.
 
@@ -75,8 +76,7 @@ def _attend(blocks: Blocks, *inputs: Any) -> tuple[jax.Array, _Rows]:
 
 
 def _forward(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, is_needed: Any) -> Tree:
-    (q, k, v), pairs = qkv, blocks.pairs
-    wide = jnp.result_type(FLOAT32, pairs.changes[-1].dtype, blocks.mixing.dtype)
+    (q, k, v), pairs, wide = qkv, blocks.pairs, blocks.wide
 
     def turn(running: Tree, outputs: Tree, pair: jax.Array) -> Tree:
         (top, total), sums = running
@@ -104,8 +104,8 @@ def _forward(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, is_needed: Any
 
 def _backward(blocks: Blocks, residuals: Tree, cotangents: Tree) -> Tree:
     ((q, k, v), sources, is_needed, rows, result), (cotangent, _) = residuals, cotangents
-    pairs, wide = blocks.pairs, rows.top.dtype
-    mean = jnp.sum(cotangent.astype(wide) * result, -1, keepdims=True)
+    pairs, wide = blocks.pairs, blocks.wide
+    mean = jnp.sum(cotangent.astype(wide) * result.astype(wide), -1, keepdims=True)
     moving = {i: source for i, source in enumerate(sources) if is_trainable(source.dtype)}
 
     def turn(of_own_q: jax.Array, sums: Tree, pair: jax.Array) -> Tree:

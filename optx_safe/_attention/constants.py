@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx_safe._base.dtypes import Dtype, is_traced
+from optx_safe._base.dtypes import Dtype, is_numeric, is_traced
 from optx_safe._ir.program import Op, Var, closed
 from optx_safe._ir.rules import rule_of
 from optx_safe._ir.slicing import Axis, Slicing
@@ -37,7 +37,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"mul": np.multiply, "div": np.divide, "rem": np.fmod, "pow": np.power},
     **{"max": np.maximum, "min": np.minimum, "abs": np.abs, "sign": np.sign},
     **{"sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "log": np.log, "exp": np.exp, "tanh": np.tanh},
-    "select_n": lambda index, *options: np.choose(np.nan_to_num(index).astype(int), options),
+    "select_n": lambda index, no, yes: np.where(index, yes, no),
 }
 _LOGIC = {"and": np.minimum, "or": np.maximum, "not": lambda x: 1 - x}
 UNCHANGED = "copy", "copy_p", "name", "pvary", "sharding_constraint", "stage"
@@ -78,7 +78,6 @@ class Constants:
         self.makers = makers
         self.varies = functools.cache(self._varies)
         self.values = functools.cache(self._values)
-        self._lines: dict[tuple[Var, _Indices, tuple[int, int]], _Line] = {}
 
     def number(self, var: Var) -> float | None:
         """Of an array whose elements are all the same."""
@@ -97,7 +96,7 @@ class Constants:
             _Index(axis, 0, length) if var.shape[axis] > 1 else None
             for axis, length in enumerate((queries, keys), len(var.shape) - 2)
         ]
-        line = self._line(var, (indices[0], indices[1]), (queries, keys), 0)
+        line = _Lines(self.makers, queries, keys).of(var, (indices[0], indices[1]))
         return np.broadcast_to((_UNKNOWN if line.slope else line).diagonals, queries + keys - 1)
 
     def _varies(self, var: Var, axis: int, depth: int = 0) -> bool:
@@ -129,18 +128,24 @@ class Constants:
             return frozenset([0.0, 1.0]) if var.dtype == jnp.bool_ else None
         return frozenset(found.tolist())
 
-    def _line(self, var: Var, indices: _Indices, lengths: tuple[int, int], depth: int) -> _Line:
-        key = var, indices, lengths
+
+class _Lines:
+    def __init__(self, makers: Mapping[Var, Op], queries: int, keys: int) -> None:
+        self._makers, self._distances = makers, np.arange(1.0 - queries, keys)
+        self._lines: dict[tuple[Var, _Indices], _Line] = {}
+
+    def of(self, var: Var, indices: _Indices, depth: int = 0) -> _Line:
+        key = var, indices
         if key not in self._lines:
-            line = self._new_line(var, indices, lengths, depth)
+            line = self._new(var, indices, depth)
             # Narrow or unsigned positions may round or wrap.
             is_exact = var.dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
             is_whole = line.slope % 1 == 0 and np.all(line.diagonals % 1 == 0) if line.slope else 1
             self._lines[key] = line if not line.slope or (is_exact and is_whole) else _UNKNOWN
         return self._lines[key]
 
-    def _new_line(self, var: Var, indices: _Indices, lengths: tuple[int, int], depth: int) -> _Line:
-        distances, op = np.arange(1.0 - lengths[0], lengths[1]), self.makers.get(var)
+    def _new(self, var: Var, indices: _Indices, depth: int) -> _Line:
+        distances, op = self._distances, self._makers.get(var)
         if (array := _array(var)) is not None:
             return _line_of_an_array(array, indices, distances)
         if op is None or depth > _DEEPEST:
@@ -155,21 +160,24 @@ class Constants:
         if function is None or queries is None or keys is None:
             return _UNKNOWN
         each = zip(op.inputs, queries, keys, strict=True)
-        return _joined(
-            op, function, [self._line(x, (q, k), lengths, depth + 1) for x, q, k in each]
-        )
+        return _joined(op, function, [self.of(x, (q, k), depth + 1) for x, q, k in each])
 
 
 def _array(var: Var) -> np.ndarray | None:
     value = var.value
     if value is None or is_traced(value) or var.is_ref or not var.size:
         return None
-    is_real = var.dtype == jnp.bool_ or jnp.isdtype(var.dtype, ("integral", "real floating"))
     is_here = getattr(value, "is_fully_addressable", True)
-    return np.asarray(jax.device_get(value), var.dtype) if is_real and is_here else None
+    return np.asarray(jax.device_get(value), var.dtype) if _is_real(var) and is_here else None
+
+
+def _is_real(var: Var) -> bool:
+    return is_numeric(var.dtype) and var.dtype.kind != "c"
 
 
 def _function(op: Op) -> Callable[..., Any] | None:
+    if not _is_real(op.outputs[0]) or (op.name == "select_n" and len(op.inputs) != 3):
+        return None
     if op.name in COPIES:
         return lambda x: x
     if op.name == "integer_pow":

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx_safe._base.dtypes import FLOAT32, Dtype, is_half
+from optx_safe._numerics import devices
 
 SHORTEST = 64  # Tokens.
 _WIDTH_STEP = 8
@@ -71,7 +72,12 @@ def attend(
     if problem := _problem(_Kind(q.dtype, widest, heads > k.shape[2], is_causal, *given)):
         raise RefusedError(problem)
     settings = {"scale": scale, "is_causal": is_causal, "local_window_size": window}
-    return _kernel(q, k, v, bias, mask, **settings)[:, :queries, :, :width]
+    q, k, v = devices.varying_alike((q, k, v), (bias, mask))
+    bias = bias if bias is None else devices.varying_alike([bias], q)[0]
+    result = _kernel(q, k, v, bias, mask, **settings)
+    if devices.varying_axes(result) != devices.varying_axes(q):
+        raise RefusedError("this JAX cannot call cuDNN inside `shard_map`")
+    return result[:, :queries, :, :width]
 
 
 def _kernel(*arrays: Any, **settings: Any) -> jax.Array:

@@ -285,7 +285,7 @@ class _Finder:
     def _cancels(self, shift: Change, keys: Group, later: Iterable[Change]) -> bool:
         """What is added to all keys of a row alike changes no softmax."""
         (var,) = shift.operands
-        for axis, group in enumerate(shift.layout):
+        for axis, group in enumerate(shift.layout if var.shape else ()):
             if not set(keys).isdisjoint(factors([group])) and self._constants.varies(var, axis):
                 return False
         for change in _without_casts(later):

@@ -90,7 +90,7 @@ def read(
         if change.scales and number:
             scale = scale / number if change.name == "div" else scale * number
         if change.selects and (number is None or number * scale > MASKED):
-            return "what it puts in place of some scores is too high to mask them"
+            return "what it puts in place of some scores is no constant low enough to mask them"
         multiplier = -scale if change.name == "sub" else scale
         if change.adds and not _looks_like_a_mask(change.operands[0], multiplier, constants):
             biases.append((change.operands[0], multiplier))

@@ -89,7 +89,7 @@ class Rewriter:
         result = None
         if isinstance(found, Attention):
             writer = Writer(found, _next_dtype(found.result.var, program), builder, self._constants)
-            with builder.in_place_of(op):
+            with builder.in_place_of(op), jax.numpy_dtype_promotion("standard"):
                 result, found = writer.write(self._kernel)
         self.summaries.append(found)
         return result
@@ -97,10 +97,11 @@ class Rewriter:
     def _with_new_bodies(self, op: Op, program: Program) -> Op | None:
         """A custom rule is the user's own, and JAX does not differentiate a `while`."""
         control = rule_of(op).control
-        read = {*program.readers, *program.outputs} if op.bodies else ()
-        needed = {i for i, var in enumerate(op.outputs) if var in read or i in op.overwrites}
+        needed = {
+            i for i, x in enumerate(op.outputs) if x in program.readers or x in program.outputs
+        }
         if control == "loop":
-            return self._scan(op, needed)
+            return self._scan(op, needed.union(op.overwrites))
         if control == "cond":
             return self._cond(op, needed)
         if control == "checkpoint" and not op.params["differentiated"]:

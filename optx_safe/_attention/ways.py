@@ -18,7 +18,7 @@ from optx_safe._attention.kernels import Kernel
 from optx_safe._attention.layouts import Layout, arranged, size_of
 from optx_safe._attention.masks import Reading
 from optx_safe._attention.pairs import Grid, Pairs
-from optx_safe._base.dtypes import Dtype, is_half, widened
+from optx_safe._base.dtypes import FLOAT32, Dtype, is_half, widened
 from optx_safe._base.errors import ShapeError
 from optx_safe._ir.building import Builder
 from optx_safe._ir.contexts import reshard
@@ -139,7 +139,8 @@ class Writer:
             array = function(result.layout, *arguments)
             for value, gain in zip(values, gains, strict=True):
                 array = array * arranged(value, gain.layout, result.layout)
-            array = array.astype(result.var.dtype)
+            varying = tuple(devices.varying_axes_of(result.var.aval))
+            array = devices.varying(array.astype(result.var.dtype), varying)
             sharding = result.var.aval.sharding
             return reshard(array, sharding) if sharding.mesh.explicit_axes else array
 
@@ -174,7 +175,8 @@ class Writer:
             keyless = "zeros" if zeroes else "nan"
         multipliers = self._multiplier(attention.scoring.op), self._multiplier(attention.mixing.op)
         weight = masks.WEIGHTS_OF_THE_MEAN.get(keyless)
-        return Blocks(pairs, *multipliers, attention.result.var.dtype, weight)
+        wide = jnp.result_type(FLOAT32, changes[-1].dtype, multipliers[1].dtype)
+        return Blocks(pairs, *multipliers, wide, attention.result.var.dtype, weight)
 
     def _multiplier(self, product: Op) -> Multiplier:
         dtype = jnp.result_type(*(var.dtype for var in product.inputs))

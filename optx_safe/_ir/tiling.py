@@ -2,7 +2,7 @@
 
 A large value starts a loop along one of its axes, which takes in all that can be followed from it.
 If something after that loop needs a large value too, it is computed again, in a loop of its own.
-For attention that gives the two loops of FlashAttention, though nothing here knows of attention.
+For attention that is left as written, that gives two loops over its scores.
 """
 
 from collections.abc import Callable, Collection, Iterator

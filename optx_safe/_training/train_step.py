@@ -105,9 +105,10 @@ def train_step(
 ) -> TrainStep:
     """A training step that never holds the whole gradient, for any loss over any pytree.
 
-    JAX differentiates the whole loss. The step runs that program piece by piece, computes its large
-    values in tiles, and steps each weight as soon as its gradient is known. The result is that of
-    the ordinary step with the same `tx`, `count` and clipping.
+    The loss's attention goes into a fused kernel or blocks, and JAX differentiates the whole.
+    The step runs that program piece by piece, computes its large values in tiles, and steps each
+    weight as soon as its gradient is known. The result is that of the ordinary step with the same
+    `tx`, `count` and clipping.
 
     Call it as `step(params, state, batch, *args, **kwargs)`, where `state` is `tx.init(params)`.
     It returns `(params, state, info)`. `info` holds `"loss"`, `"norm"` (of the whole gradient,

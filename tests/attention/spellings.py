@@ -164,6 +164,7 @@ CAUSAL = {
     "a negative scale": with_scores(lambda s, *_: jnp.where(causal(), -0.5 * s, -1e9)),
     "by log_softmax": with_softmax(lambda s: jnp.exp(nn.log_softmax(s))),
     "by logsumexp": with_softmax(lambda s: jnp.exp(s - nn.logsumexp(s, -1, keepdims=True))),
+    "less the highest of all scores": with_softmax(lambda s: nn.softmax(s - s.max())),
     "by the inverse": with_softmax(by_the_inverse),
     "by JAX's custom rule": with_softmax(with_jaxs_custom_rule),
     "softmax with where": lambda w, _: mixed(nn.softmax(scores(w), where=causal()), w),

@@ -10,9 +10,10 @@ import optax
 import pytest
 
 import optx_safe as ox
+from optx_safe._attention.rewriting import Rewriter
 from optx_safe._ir.contexts import reshard
 from tests.attention import spellings
-from tests.attention.rewritten import stand_in
+from tests.attention.rewritten import rewritten, stand_in
 from tests.attention.spellings import causal, distance, mixed, packed, padded, scores
 from tests.helpers import assert_close, collectives, quick, random_like
 from tests.training import plans
@@ -194,6 +195,36 @@ def test_what_is_left_as_written_gets_the_plan_that_it_had(softmax, tokens, reas
     (found,) = plan.attention
     assert found.how == "as written" and reason in found.why and not as_written.attention
     assert (plan.peak_bytes, plan.work) == (as_written.peak_bytes, as_written.work)
+
+
+@pytest.mark.parametrize("kernel", [None, jax.nn.dot_product_attention])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_it_needs_no_promotion_that_the_model_does_not(dtype, kernel, x64):
+    def loss(w, mask):
+        s = jnp.where(mask, (w @ w.mT).astype("float32") * w[:, :1, :1].astype("float32"), -1e9)
+        return error(jax.nn.softmax(s).astype(dtype) @ w)
+
+    arguments = shape(2, 4096, 8, dtype=dtype), shape(1, 1, 4096, dtype="bool")
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        gradient = jax.grad(rewritten(loss, rewriter := Rewriter(kernel)))
+        assert jax.eval_shape(gradient, *arguments).dtype == dtype
+    assert rewriter.summaries[0].how != "as written"
+
+
+def test_like_layers_share_their_programs_in_a_direct_call(monkeypatch):
+    def programs(layers):
+        def loss(ws, x):
+            for w in ws:
+                q = jnp.tanh(x @ w)
+                x = x + jax.nn.dot_product_attention(q, q, q, is_causal=True)
+            return error(x)
+
+        ws, step = [shape(128, 128)] * layers, ox.train_step(DESCENT, loss, skip_nonfinite=False)
+        prepared = step._direct.prepared(ws, DESCENT.init(ws), shape(1024, 2, 128), (), {})
+        return len({id(call.kind) for call in prepared.calls.calls})
+
+    plans.force("piece by piece", monkeypatch)
+    assert programs(4) == programs(8)
 
 
 def test_microbatched_grad_leaves_it_as_written():
