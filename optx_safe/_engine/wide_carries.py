@@ -14,7 +14,7 @@ from optx_safe._ir import contexts
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.program import Op, Program, Var, once_for_each_program
 from optx_safe._ir.rewriting import with_bodies
-from optx_safe._ir.rules import first_operand, rule_of
+from optx_safe._ir.rules import first_operand, result_bodies, rule_of
 
 Positions = frozenset[int]
 
@@ -32,7 +32,7 @@ def with_wide_results(builder: Builder, op: Op, running: Collection[int]) -> Op:
     """
     results = frozenset().union(*(_passed_on(op, i) or () for i in running))
     inside = frozenset(i - first_operand(op) for i in running)
-    bodies = [_retyped(body, inside, results) for body in _producing(op)]
+    bodies = [_retyped(body, inside, results) for body in result_bodies(op)]
     if rule_of(op).control == "while":
         bodies.insert(0, _retyped(op.bodies[0], inside, frozenset()))
     inputs = [
@@ -98,10 +98,6 @@ def _retyped(program: Program, inputs: Positions, outputs: Positions) -> Program
     results = renamed(program.outputs, names)
     results = [builder.cast(var, FLOAT32) if i in outputs else var for i, var in enumerate(results)]
     return Program(given, builder.ops, results)
-
-
-def _producing(op: Op) -> Sequence[Program]:
-    return op.bodies[1:] if rule_of(op).control == "while" else op.bodies
 
 
 def _among(variables: Sequence[Var], chosen: Collection[Var]) -> list[int]:

@@ -96,9 +96,7 @@ def _filled_early(program: Program) -> dict[Var, int]:
 
 @once_for_each_program
 def _peak(program: Program, donated: frozenset[int]) -> int:
-    inliner = _OnOnePlatform(platform_of(program.inputs))
-    outputs = inliner.inline(program, program.inputs)
-    program = Program(program.inputs, inliner.ops, outputs)
+    program = _OnOnePlatform(platform_of(program.inputs)).rewritten(program)
     own = frozenset(program.inputs[i] for i in donated)
     peak = max((held + needs for _, held, needs in _timeline(program, own)), default=0)
     return peak + max(map(_copied_scores, program.ops), default=0)

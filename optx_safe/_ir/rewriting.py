@@ -52,6 +52,10 @@ class Inliner(Builder):
     def opens(self, call: Op) -> bool:
         return True
 
+    def rewritten(self, program: Program) -> Program:
+        outputs = self.inline(program, program.inputs)
+        return Program(program.inputs, self.ops, outputs)
+
     def inline(
         self, program: Program, arguments: Sequence[Var], caller: Op | None = None
     ) -> list[Var]:
@@ -111,9 +115,7 @@ class _JitInliner(Inliner):
 
 def with_jits_opened(program: Program) -> Program:
     """Custom rules stay, so the result may be differentiated again."""
-    inliner = _JitInliner()
-    outputs = inliner.inline(program, program.inputs)
-    return Program(program.inputs, inliner.ops, outputs)
+    return _JitInliner().rewritten(program)
 
 
 class _Flattener(Inliner):
@@ -130,9 +132,7 @@ def flattened(program: Program) -> Program:
     """With every call opened, also inside loops and conditionals. Custom derivatives are lost."""
     if not any(map(_can_flatten, program.ops)):
         return program
-    flattener = _Flattener()
-    outputs = flattener.inline(program, program.inputs)
-    return Program(program.inputs, flattener.ops, outputs)
+    return _Flattener().rewritten(program)
 
 
 def _can_flatten(op: Op) -> bool:

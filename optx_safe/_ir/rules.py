@@ -4,12 +4,12 @@
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from optx_safe._ir import axes
 from optx_safe._ir.platforms import platform_of
-from optx_safe._ir.program import Op, Reduction
+from optx_safe._ir.program import Op, Program, Reduction
 
 Params = Mapping[str, Any]
 _RAGGED_COPIES = 3  # As many as the compilers were seen to hold at once.
@@ -62,6 +62,11 @@ def reduction_of(op: Op) -> Reduction | None:
 
 def body_params(op: Op) -> list[str]:
     return [name for name in rule_of(op).bodies.split() if name in op.params]
+
+
+def result_bodies(op: Op) -> Sequence[Program]:
+    """Those that give its results. The first body of a `while` is its test."""
+    return op.bodies[1:] if rule_of(op).control == "while" else op.bodies
 
 
 def first_operand(op: Op) -> int:

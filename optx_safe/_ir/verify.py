@@ -15,7 +15,7 @@ from optx_safe._ir import contexts
 from optx_safe._ir.evaluation import run
 from optx_safe._ir.printing import line_of
 from optx_safe._ir.program import Loop, Op, Program, Rows, Var, once_for_each_program
-from optx_safe._ir.rules import first_operand, rule_of
+from optx_safe._ir.rules import first_operand, result_bodies, rule_of
 
 
 class InvalidProgramError(AssertionError):
@@ -58,7 +58,7 @@ def _verify_op(op: Op) -> None:
 def _verify_bodies(op: Op) -> None:
     control = rule_of(op).control
     _require(first_operand(op) == (control == "cond"), "its bodies take other operands")
-    for body in op.bodies[control == "while" :]:
+    for body in result_bodies(op):
         _require(len(body.outputs) == len(op.outputs), "a body has other results")
         if control not in ("shard_map", "annotated"):  # Those change types on the way.
             _require_alike(op.inputs[first_operand(op) :], body.inputs, "its body's inputs")
