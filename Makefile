@@ -37,11 +37,11 @@ test-slow:
 SUBSET := --other-release -m ''
 
 test-oldest:
-	$(MAKE) test test-wheel VENV=.venv-oldest ARGS="$(SUBSET)" \
+	$(MAKE) test test-wheel VENV=.venv-oldest ARGS="$(SUBSET) $(ARGS)" \
 		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
 
 test-newest:
-	$(MAKE) test test-wheel VENV=.venv-newest ARGS="$(SUBSET)" PINS=
+	$(MAKE) test test-wheel VENV=.venv-newest ARGS="$(SUBSET) $(ARGS)" PINS=
 
 # Each transformation from a built wheel, in a process that imports nothing else.
 test-wheel: $(VENV)/.has-test

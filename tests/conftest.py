@@ -1,6 +1,8 @@
+import collections
 import gc
 import importlib
 import os
+import random
 import warnings
 from pathlib import Path
 
@@ -23,11 +25,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--other-release", action="store_true", help="run only what can differ on another JAX"
     )
+    parser.addoption(
+        "--sample", type=int, help="run only a quarter of each slow sweep, chosen by this number"
+    )
 
 
 def _reads_programs(item):
     """These read JAX's own programs, whose primitives and parameters change between releases."""
-    return item.path.parent.name in ("ir", "engine", "training")
+    return item.path.parent.name in ("ir", "engine", "attention", "training")
 
 
 # Their quicker cases run on every release, but compile too much for `make test`.
@@ -58,20 +63,45 @@ def _can_differ(item, seen):
     return is_first or _reads_programs(item)
 
 
+# The manual, released files and the compilers' known faults are never left out.
+_NEVER_SAMPLED = "test_docs.py", "test_compatibility.py", "test_library_code.py"
+_SAMPLES = 4
+
+
+def _sampled(items, sample):
+    """By whether each is kept. A sweep is a test with more slow cases than there are samples."""
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and item.path.name not in _NEVER_SAMPLED:
+            sweeps[item.function].append(item)
+    dropped = set()
+    for cases in sweeps.values():
+        if len(cases) > _SAMPLES:
+            random.Random(0).shuffle(cases)  # Or a sample could miss one value of a parameter.
+            dropped.update(set(cases) - set(cases[sample % _SAMPLES :: _SAMPLES]))
+    return {True: [item for item in items if item not in dropped], False: list(dropped)}
+
+
+def _keep(chosen, config, items):
+    config.hook.pytest_deselected(items=chosen[False])
+    items[:] = chosen[True]
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--other-release"):
         seen, chosen = set(), {True: [], False: []}
         for item in items:
             chosen[_can_differ(item, seen)].append(item)
-        config.hook.pytest_deselected(items=chosen[False])
-        items[:] = chosen[True]
+        _keep(chosen, config, items)
     for item in items:
         # An eager call compiles each operation on its own, and its jitted twin always runs.
         # A direct call of `train_step` is no such twin.
         variant = item.callspec.params.get("variant") if hasattr(item, "callspec") else None
         if (variant == "eager" and not _reads_programs(item)) or item.path.name in _WHOLE_STEPS:
             item.add_marker(pytest.mark.slow)
+    if (sample := config.getoption("--sample")) is not None:
+        _keep(_sampled(items, sample), config, items)
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 3 * * 1"
 
 permissions:
   contents: read
@@ -21,3 +23,6 @@ jobs:
             3.13
             3.11
       - run: .ci/run
+      # `.ci/run` takes only a sample of the sweeps.
+      - if: github.event_name == 'schedule'
+        run: make test-slow
