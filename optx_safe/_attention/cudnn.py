@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx_safe._attention.refusal import RefusedError
 from optx_safe._base.dtypes import FLOAT32, Dtype, is_half
 from optx_safe._numerics import devices
 
@@ -28,10 +29,6 @@ class _Kind(NamedTuple):
     has_window: bool
     has_mask: bool
     has_bias: bool
-
-
-class RefusedError(Exception):
-    """cuDNN cannot take this call. The message says why."""
 
 
 def attend(

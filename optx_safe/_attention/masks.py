@@ -8,6 +8,7 @@ import numpy as np
 
 from optx_safe._attention import scoring
 from optx_safe._attention.constants import Constants
+from optx_safe._attention.refusal import RefusedError
 from optx_safe._attention.scoring import MASKED, Change
 from optx_safe._ir.building import Builder
 from optx_safe._ir.program import Var
@@ -73,24 +74,25 @@ def read(
     changes: Sequence[Change],
     lengths: tuple[int, int],
     zeroes_keyless_rows: bool,
-) -> Reading | str:
-    """Or why they cannot be read so."""
+) -> Reading:
     scale, factors, biases, masks = 1.0, [], [], []
     for change in reversed(changes):  # So that `scale` is the factor that follows each.
         number = constants.number(change.operands[-1]) if change.operands else -1.0
         if change.name in ("tanh", "max", "min"):
-            return "its scores are capped"
+            raise RefusedError("its scores are capped")
         if factors and (change.adds or change.selects):
-            return "a factor that is not constant follows a mask or a bias"
+            raise RefusedError("a factor that is not constant follows a mask or a bias")
         if change.scales and not (number and math.isfinite(number)):
             if change.operands[0].shape[-1:] not in ((), (1,)):
-                return "a factor differs from key to key"
+                raise RefusedError("a factor differs from key to key")
             factors.append(change)
             continue
         if change.scales and number:
             scale = scale / number if change.name == "div" else scale * number
         if change.selects and (number is None or number * scale > MASKED):
-            return "what it puts in place of some scores is no constant low enough to mask them"
+            raise RefusedError(
+                "what it puts in place of some scores is no constant low enough to mask them"
+            )
         multiplier = -scale if change.name == "sub" else scale
         if change.adds and not _looks_like_a_mask(change.operands[0], multiplier, constants):
             biases.append((change.operands[0], multiplier))

@@ -13,10 +13,10 @@ from jax import lax
 
 from optx_safe._attention import axes, scoring, ways
 from optx_safe._attention.constants import Constants
-from optx_safe._attention.cudnn import SHORTEST
 from optx_safe._attention.finding import Attention, LookAlike, find
 from optx_safe._attention.kernels import Kernel
-from optx_safe._attention.ways import AS_WRITTEN, Summary, Writer
+from optx_safe._attention.site import Site
+from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import Dtype
 from optx_safe._ir.building import renamed, with_inputs_renamed
 from optx_safe._ir.evaluation import evaluate
@@ -75,10 +75,10 @@ class Rewriter:
         kept: dict[Op, Attention | Summary] = {}
         for op, one in found.items():
             if isinstance(one, LookAlike):
-                kept |= {op: summary} if (summary := _summary_of(one)) else {}
+                kept |= {op: summary} if (summary := ways.of_a_look_alike(one)) else {}
             elif one.scoring.op in still_live:
-                roles, why = axes.roles_of(one), "the loss also reads its scores or probabilities"
-                kept[op] = Summary(ways.described(*roles.lengths, roles.matrices), AS_WRITTEN, why)
+                why = "the loss also reads its scores or probabilities"
+                kept[op] = ways.left(axes.roles_of(one), why)
             else:
                 kept[op] = one
         return kept
@@ -88,9 +88,9 @@ class Rewriter:
     ) -> Var | None:
         result = None
         if isinstance(found, Attention):
-            writer = Writer(found, _next_dtype(found.result.var, program), builder, self._constants)
+            site = Site(found, _next_dtype(found.result.var, program), builder, self._constants)
             with builder.in_place_of(op), jax.numpy_dtype_promotion("standard"):
-                result, found = writer.write(self._kernel)
+                result, found = ways.write(site, self._kernel)
         self.summaries.append(found)
         return result
 
@@ -174,18 +174,6 @@ def _live(ops: Sequence[Op], outputs: Sequence[Var]) -> Program:
 def _inputs_of(attention: Attention) -> list[Var]:
     arrays = [one.var for one in (*axes.query_key_value(attention), *attention.gains)]
     return arrays + scoring.operands_of(attention.changes)
-
-
-def _summary_of(look_alike: LookAlike) -> Summary | None:
-    """A small one is more likely a router than attention."""
-    (scores,) = look_alike.scoring.outputs
-    *_, shorter, longer = 1, 1, *sorted(scores.shape)
-    if shorter < SHORTEST:
-        return None
-    why = f"its `{look_alike.obstacle}` is no part of plain attention, as with dropout or sinks"
-    return Summary(
-        ways.described(shorter, longer, scores.size // shorter // longer), AS_WRITTEN, why
-    )
 
 
 def _next_dtype(var: Var, program: Program) -> Dtype:

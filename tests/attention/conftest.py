@@ -1,6 +1,6 @@
 import pytest
 
-from optx_safe._attention import ways
+from optx_safe._attention import in_blocks
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,9 @@ def _models_promote_ranks(broadcasting):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Three blocks for `spellings.TOKENS`, of which the last overlaps."""
-    monkeypatch.setitem(ways._PLATFORMS, "cpu", ways._PLATFORMS["cpu"]._replace(shortest=16))
-    monkeypatch.setattr(ways, "_GPU", ways._GPU._replace(shortest=16))
-    monkeypatch.setattr(ways, "_MOST_SCORES", 0)
-    monkeypatch.setattr(ways, "_SMALLEST_BLOCK", 16)
+    monkeypatch.setitem(
+        in_blocks._PLATFORMS, "cpu", in_blocks._PLATFORMS["cpu"]._replace(shortest=16)
+    )
+    monkeypatch.setattr(in_blocks, "_GPU", in_blocks._GPU._replace(shortest=16))
+    monkeypatch.setattr(in_blocks, "_MOST_SCORES", 0)
+    monkeypatch.setattr(in_blocks, "_SMALLEST_BLOCK", 16)

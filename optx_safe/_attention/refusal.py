@@ -1,0 +1,2 @@
+class RefusedError(Exception):
+    """An attention cannot run in some way, or would gain nothing. The message says why."""
