@@ -3,7 +3,9 @@
 ```text
 rewriting    goes through the program and its bodies, and replaces what it can
 finding      follows products to a softmax and on to values, with `layouts` for their axes
+look_alikes  says what has kept something from being attention
 scoring      what a model does to its scores: factors, caps, masks and biases
+idioms       those of them that mean something simpler, such as a subtracted maximum
 constants    what is known of those while tracing; `masks` reads them as a band and a bias
 site         one attention that is to be replaced, with `axes` for the role of each axis
 ways         tries `in_a_kernel` and then `in_blocks`. Each may give a `refusal`

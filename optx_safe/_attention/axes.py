@@ -42,7 +42,7 @@ class Roles(NamedTuple):
 
 def query_key_value(attention: Attention) -> tuple[Laid, Laid, Laid]:
     first, second = attention.scoring.operands
-    if attention.keys[0] in factors(first.layout):
+    if factors([attention.keys])[0] in factors(first.layout):
         first, second = second, first
     return first, second, attention.mixing.operands[1]
 

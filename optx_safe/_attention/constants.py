@@ -72,10 +72,12 @@ _Indices = tuple[_Index | None, _Index | None]
 
 
 class Constants:
-    """It reads `makers` when it is asked, so those may grow."""
+    """It reads `makers` when it is asked, so those may grow. It takes the `assumed` as known."""
 
-    def __init__(self, makers: Mapping[Var, Op]) -> None:
-        self.makers = makers
+    def __init__(
+        self, makers: Mapping[Var, Op], assumed: Mapping[Var, float] | None = None
+    ) -> None:
+        self.makers, self._assumed = makers, assumed or {}
         self.varies = functools.cache(self._varies)
         self.values = functools.cache(self._values)
 
@@ -114,15 +116,18 @@ class Constants:
 
     def _values(self, var: Var, depth: int = 0) -> frozenset[float] | None:
         """All that its elements may be, if those are few."""
+        if var in self._assumed:
+            return frozenset([self._assumed[var]])
         found, op = None, self.makers.get(var)
         if (array := _array(var)) is not None:
             ends = array.min(), array.max()
             if sum(np.count_nonzero(array == end) for end in set(ends)) == array.size:
                 found = np.array(ends, np.float64)
         elif op and depth < _DEEPEST and (function := _function(op)):
-            options = [self.values(source, depth + 1) for source in op.inputs]
-            if all(options):
-                columns = np.array([*itertools.product(*filter(None, options))]).T
+            each = (self.values(source, depth + 1) for source in op.inputs)
+            options = [own or () for own in itertools.takewhile(bool, each)]
+            if len(options) == len(op.inputs):
+                columns = np.array([*itertools.product(*options)]).T
                 found = _computed(function, columns, var.dtype)
         if found is None or np.isnan(found).any() or len(set(found)) > _MOST_VALUES:
             return frozenset([0.0, 1.0]) if var.dtype == jnp.bool_ else None

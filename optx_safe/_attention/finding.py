@@ -11,21 +11,20 @@ The division may also be a subtraction of logarithms, or come after the second p
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from optx_safe._attention import scoring
+from optx_safe._attention import idioms, scoring
 from optx_safe._attention.constants import MOVES, UNCHANGED, Constants
 from optx_safe._attention.layouts import Group, Layout, after_a_reshape, factors, new_group
-from optx_safe._attention.scoring import CAST, DTYPES, MASKED, Change
-from optx_safe._base.dtypes import is_trainable
+from optx_safe._attention.look_alikes import LookAlike, LookAlikes
+from optx_safe._attention.scoring import CAST, DTYPES, MASKED, Change, without_casts
 from optx_safe._ir.axes import dot_general
 from optx_safe._ir.building import literal
 from optx_safe._ir.program import Op, Var
-from optx_safe._ir.rules import rule_of
 
 Kind = Literal[
     "scores",
@@ -37,6 +36,7 @@ Kind = Literal[
     "probabilities",
     "weighted sums",  # Of values, by exps.
 ]
+_BEFORE_THE_VALUES: tuple[Kind, ...] = "scores", "exps", "probabilities"
 
 
 class Laid(NamedTuple):
@@ -58,14 +58,6 @@ class Attention(NamedTuple):
     result: Laid
     zeroes_keyless_rows: bool
     gains: tuple[Laid, ...]  # Factors of whole rows of probabilities, such as a mask of heads.
-
-
-class LookAlike(NamedTuple):
-    """Two products with a softmax between them, and with something else that is not covered."""
-
-    scoring: Op
-    obstacle: str  # Its primitive.
-    stage: int = 0  # How many of `exp` and `div` it has passed.
 
 
 class _Description(NamedTuple):
@@ -91,7 +83,7 @@ class _Finder:
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
         self._described: dict[Var, _Description] = {}
-        self._lost: dict[Var, LookAlike] = {}
+        self._look_alikes = LookAlikes()
 
     def visit(self, op: Op) -> Attention | LookAlike | None:
         (result,) = op.outputs
@@ -99,12 +91,14 @@ class _Finder:
         if op.name == "dot_general":
             return self._visit_a_product(op, given)
         for position, own in given.items() if result.dtype in DTYPES else ():
-            if new := self._after(op, position, own):
-                if new.kind == "probabilities" and new.mixing:
-                    return self._attention(new, Laid(result, new.layout), op)
-                self._described[result] = new
+            if after := self._after(op, position, own):
+                if after.kind == "probabilities" and after.mixing:
+                    return self._attention(after, Laid(result, after.layout), op)
+                self._described[result] = after
                 return None
-        self._lose(op, given.values())
+        ended = [own for own in given.values() if own.kind in _BEFORE_THE_VALUES]
+        new = [LookAlike(x.scoring.op, op.name, _BEFORE_THE_VALUES.index(x.kind)) for x in ended]
+        self._look_alikes.follow(op, new)
         return None
 
     def _visit_a_product(
@@ -127,8 +121,7 @@ class _Finder:
                     return None
         product = _product(op, 0, tuple(map(new_group, op.inputs[0].shape)))
         self._described[op.outputs[0]] = _Description("scores", product, product.result.layout)
-        lost = (self._lost[var] for var in op.inputs if var in self._lost)
-        return next((one for one in lost if one.stage == 2), None)
+        return self._look_alikes.ended_by(op)
 
     def _after(self, op: Op, position: int, own: _Description) -> _Description | None:
         """The description of the result, given that of one input."""
@@ -176,7 +169,10 @@ class _Finder:
             name = "where" if position == 2 else "unless"
         if name not in scoring.FUNCTIONS or (name == "div" and position == 1):
             return None
-        return _with(own, Change(name, others, result.dtype, own.layout))
+        change = Change(name, others, result.dtype, own.layout)
+        if own.changes and (select := idioms.as_a_select(own.changes[-1], change, self._constants)):
+            return own._replace(changes=(*own.changes[:-1], select))
+        return _with(own, change)
 
     def _after_totals(self, op: Op, position: int, own: _Description) -> _Description | None:
         if own.kind == "log totals":
@@ -184,8 +180,8 @@ class _Finder:
             last = own.changes[-1] if own.changes else None
             if op.name != "add" or last is None or last.name != "sub":
                 return None
-            added = self._placed(op.inputs[1 - position], own.layout)
-            is_undone = added == self._placed(last.operands[0], last.layout)
+            added = idioms.origin(op.inputs[1 - position], own.layout, self._constants)
+            is_undone = added == idioms.origin(last.operands[0], last.layout, self._constants)
             return own._replace(changes=own.changes[:-1]) if is_undone else None
         if op.name == "abs":
             return own
@@ -202,7 +198,7 @@ class _Finder:
         if totals is None or totals.kind != kind or totals.scoring is not of.scoring:
             return ()
         keys, rows = factors([totals.keys]), factors(totals.layout)
-        if _without_casts(totals.changes) != _without_casts(of.changes):
+        if without_casts(totals.changes) != without_casts(of.changes):
             return ()
         if of.mixing and set(factors([of.keys])) != set(keys):
             return ()
@@ -226,88 +222,23 @@ class _Finder:
         else:
             return None
         mask = Change(name, (others[0], literal(np.array(-np.inf, dtype))), dtype, own.layout)
-        if self._repeats(mask, own.changes, -math.inf):
+        if idioms.repeats(mask, own.changes, -math.inf, self._constants):
             return own._replace(zeroes_keyless_rows=own.kind != "exps" and op.name != "mul")
         if own.kind == "exps":
             return _with(own, mask)
-        if self._repeats(mask, own.changes, MASKED):
+        if idioms.repeats(mask, own.changes, MASKED, self._constants):
             return _with(own, mask)._replace(zeroes_keyless_rows=True)
         return None
 
-    def _repeats(self, mask: Change, changes: Sequence[Change], highest_fill: float) -> bool:
-        """Whether the scores have had this mask last. Under a finite fill, they had no other."""
-        changes = [one for one in _without_casts(changes) if not self._is_a_shift(one)]
-        masks = [one for one in changes if one.selects or one.adds]
-        if not changes or (last := changes[-1]).name != mask.name:
-            return False
-        if len(masks) > 1 and highest_fill > -math.inf:
-            return False
-        flags, fill = last.operands
-        is_same = self._placed(flags, last.layout) == self._placed(mask.operands[0], mask.layout)
-        return is_same and (self._constants.number(fill) or 0) <= highest_fill
-
-    def _placed(self, var: Var, layout: Layout) -> tuple[Var, Sequence[Group]]:
-        """What an operand is a copy of, and the factors of the scores along which that lies."""
-        groups = [factors([group]) for group in layout]
-        while op := self._constants.makers.get(var):
-            if op.name == "broadcast_in_dim":
-                groups = [groups[axis] for axis in op.params["broadcast_dimensions"]]
-            elif op.name == "transpose":
-                groups = [groups[axis] for axis in np.argsort(op.params["permutation"])]
-            elif op.name not in UNCHANGED and (op.name != CAST or op.inputs[0].dtype != jnp.bool_):
-                break
-            (var,) = op.inputs
-        return var, [group for group, size in zip(groups, var.shape, strict=False) if size > 1]
-
-    def _is_a_shift(self, change: Change) -> bool:
-        """Whether it subtracts a maximum of scores."""
-        waiting = list(change.operands) if change.name == "sub" else []
-        while waiting:
-            op = self._constants.makers.get(waiting.pop())
-            if op and op.name == "reduce_max":
-                return op.inputs[0] in self._described
-            if op and (op.name in ("max", "select_n", "stop_gradient") or _only_moves(op)):
-                waiting += op.inputs
-        return False
-
     def _attention(self, own: _Description, result: Laid, op: Op) -> Attention | LookAlike:
         assert own.mixing is not None
-        keys, changes = factors([own.keys]), list(own.changes)
+        keys = factors([own.keys])
         if sum(set(keys) <= set(factors(x.layout)) for x in own.scoring.operands) != 1:
             return LookAlike(own.scoring.op, op.name)
-        for i, change in reversed([*enumerate(changes)]):
-            if self._is_a_shift(change) and self._cancels(change, keys, changes[i + 1 :]):
-                del changes[i]
+        changes = idioms.without_shifts(own.changes, keys, self._constants)
         first = Change(CAST, (), own.scoring.result.var.dtype)
         after = own.zeroes_keyless_rows, own.gains
         return Attention(own.scoring, (first, *changes), keys, own.mixing, result, *after)
-
-    def _cancels(self, shift: Change, keys: Group, later: Iterable[Change]) -> bool:
-        """What is added to all keys of a row alike changes no softmax."""
-        (var,) = shift.operands
-        for axis, group in enumerate(shift.layout if var.shape else ()):
-            if not set(keys).isdisjoint(factors([group])) and self._constants.varies(var, axis):
-                return False
-        for change in _without_casts(later):
-            numbers = [*map(self._constants.number, change.operands)]
-            is_even = change.adds or (change.scales and None not in numbers)
-            if not (is_even or (change.selects and numbers[1] == -math.inf)):
-                return False
-        return True
-
-    def _lose(self, op: Op, given: Iterable[_Description]) -> None:
-        """Goes on following scores roughly, only to say what has kept them from being attention."""
-        (result,) = op.outputs
-        stages = {"scores": 0, "exps": 1, "probabilities": 2}
-        lost = [self._lost[var] for var in op.inputs if var in self._lost]
-        lost += [
-            LookAlike(x.scoring.op, op.name, stages[x.kind]) for x in given if x.kind in stages
-        ]
-        lost = [one for one in lost if 0.5 <= result.size / one.scoring.outputs[0].size <= 2]
-        if lost and is_trainable(result.dtype) and not rule_of(op).flops(op):
-            one = max(lost, key=lambda one: one.stage)
-            goes_on = (one.stage, op.name) in ((0, "exp"), (1, "div"))
-            self._lost[result] = one._replace(stage=one.stage + goes_on)
 
 
 def _with(own: _Description, change: Change) -> _Description:
@@ -317,14 +248,6 @@ def _with(own: _Description, change: Change) -> _Description:
 def _with_a_gain(own: _Description, gain: Laid) -> _Description | None:
     rows = set(factors(own.layout)).difference(factors([own.keys]))
     return own._replace(gains=(*own.gains, gain)) if rows.issuperset(factors(gain.layout)) else None
-
-
-def _without_casts(changes: Iterable[Change]) -> list[Change]:
-    return [change for change in changes if change.name != CAST]
-
-
-def _only_moves(op: Op) -> bool:
-    return rule_of(op).is_layout or op.name == "broadcast_in_dim" or op.name in UNCHANGED
 
 
 def _moved(op: Op, own: _Description) -> Layout | None:

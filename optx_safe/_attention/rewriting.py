@@ -13,8 +13,9 @@ from jax import lax
 
 from optx_safe._attention import axes, scoring, ways
 from optx_safe._attention.constants import Constants
-from optx_safe._attention.finding import Attention, LookAlike, find
+from optx_safe._attention.finding import Attention, find
 from optx_safe._attention.kernels import Kernel
+from optx_safe._attention.look_alikes import LookAlike
 from optx_safe._attention.site import Site
 from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import Dtype

@@ -48,6 +48,10 @@ class Change(NamedTuple):
         return self.name in ("neg", "mul", "div")
 
 
+def without_casts(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if change.name != CAST]
+
+
 def operands_of(changes: Iterable[Change]) -> list[Var]:
     return [var for change in changes for var in change.operands]
 

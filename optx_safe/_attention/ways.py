@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from optx_safe._attention import axes, cudnn, in_a_kernel, in_blocks
 from optx_safe._attention.axes import Roles
-from optx_safe._attention.finding import LookAlike
 from optx_safe._attention.kernels import Kernel
+from optx_safe._attention.look_alikes import LookAlike
 from optx_safe._attention.refusal import RefusedError
 from optx_safe._attention.site import Site
 from optx_safe._ir.program import Var

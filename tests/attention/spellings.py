@@ -122,6 +122,11 @@ def by_the_inverse(s):
     return e * (1 / e.sum(-1, keepdims=True))
 
 
+def blended(s, mask, move=lambda same: same):
+    flags = mask.astype(s.dtype)
+    return s * move(flags) - 1e10 * (1 - flags)
+
+
 def in_bodies(wrap):
     """The mask is made outside the body."""
 
@@ -157,6 +162,7 @@ CAUSAL = {
         lambda s, *_: jnp.where(jnp.asarray(TRIANGLE)[:TOKENS, :TOKENS] == 0, -1e9, s)
     ),
     "multiplied and added": with_scores(lambda s, *_: s - 1e4 * (1 - causal().astype(s.dtype))),
+    "blended, as in GPT-2": with_scores(lambda s, *_: blended(s, causal())),
     "scaled after the mask": with_scores(lambda s, *_: jnp.where(causal(), s, -1e9) / 3),
     "a learned scale": with_scores(
         lambda s, w, _: jnp.where(causal(), s * w["heads"][:, None, None], -1e9)
@@ -216,6 +222,7 @@ OTHERS = {
         functools.partial(groups_merged_round_the_softmax, mask=lambda ids: padded(ids)[:, 0]),
         ["causal", DENSE],
     ),
+    "padded, blended": (with_scores(lambda s, _, ids: blended(s, padded(ids))), ["causal", DENSE]),
     "padded queries": (masked(lambda ids: ids[:, None, :, None] > 0), [DENSE]),
     "padded, added": (added(padded, -1e9), ["causal", DENSE]),
     "padded, added twice": (
@@ -263,6 +270,7 @@ ONLY_IN_BLOCKS = {
     "a traced factor after the mask": with_scores(
         lambda s, _, ids: jnp.where(causal(), s, -1e9) * ids[:, :1, None, None]
     ),
+    "blended with another mask": with_scores(lambda s, *_: blended(s, causal(), jnp.transpose)),
     "a factor for each key": with_scores(lambda s, w, _: s * w["table"][0, :TOKENS]),
     "narrower values": lambda w, ids: plain(w | {"v": w["v"][..., :3]}, ids),
 }
