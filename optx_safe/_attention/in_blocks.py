@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._attention import blocks, masks, scoring
+from optx_safe._attention.axes import Roles
 from optx_safe._attention.block_operands import BlockOperands
 from optx_safe._attention.blocks import Blocks, Multiplier
-from optx_safe._attention.layouts import Layout, arranged
+from optx_safe._attention.layouts import Layout, arranged, size_of
 from optx_safe._attention.pairs import Grid, Pairs
 from optx_safe._attention.refusal import RefusedError
 from optx_safe._attention.site import Site
@@ -20,6 +21,7 @@ from optx_safe._ir.program import Op, Var
 from optx_safe._numerics import devices
 
 _SMALLEST_BLOCK = 128
+_ROWS_FOR_THREADS = 512  # Some CPU compilers run a product with fewer on one thread.
 _MOST_SCORES = 2**23  # In a pair of blocks, unless those are the smallest. So few are fast whole.
 
 
@@ -47,7 +49,8 @@ def write(site: Site) -> tuple[Var, str]:
         raise RefusedError("no constant mask spares enough blocks")
     result = site.new_result(functools.partial(attend, site, own), own.pairs.operands.sources)
     bound = "at most " if own.pairs.reads_the_mask else ""
-    return result, f"blocks of {own.pairs.queries.size}, {bound}{needed:,} of {whole:,} pairs"
+    sizes = f"{own.pairs.queries.size} x {own.pairs.keys.size}"
+    return result, f"blocks of {sizes}, {bound}{needed:,} of {whole:,} pairs"
 
 
 def blocks_for(site: Site, only_some_rows: bool = False) -> Blocks:
@@ -59,9 +62,7 @@ def blocks_for(site: Site, only_some_rows: bool = False) -> Blocks:
     if not spares_keyless_rows:  # Only a row whose scores are all infinite is then left over.
         keyless = "zeros" if zeroes else "nan"
 
-    fitting = math.isqrt(_MOST_SCORES // site.roles.matrices) // _SMALLEST_BLOCK
-    largest = min(platform.largest_block, max(fitting, 1) * _SMALLEST_BLOCK)
-    queries, keys = (Grid.even(length, largest) for length in lengths)
+    queries, keys = _grids(site.roles, platform)
     sizes = queries.size, keys.size
     pairs = Pairs(
         queries,
@@ -95,6 +96,17 @@ def attend(
     qkv = devices.varying_alike(site.arranged(qkv, layouts), sources)
     result = blocks.attend(own, qkv, sources, only)
     return arranged(result, (rows, heads, groups, queries, value_width), target)
+
+
+def _grids(roles: Roles, platform: _Platform) -> tuple[Grid, Grid]:
+    fitting = (
+        max(math.isqrt(_MOST_SCORES // roles.matrices) // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK
+    )
+    tallest = max(platform.largest_block, _ROWS_FOR_THREADS // size_of(roles.groups))
+    queries, keys = roles.lengths
+    return Grid.even(queries, min(fitting, tallest)), Grid.even(
+        keys, min(fitting, platform.largest_block)
+    )
 
 
 def _multiplier(product: Op, platform: str) -> Multiplier:

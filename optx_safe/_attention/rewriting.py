@@ -60,7 +60,7 @@ class Rewriter:
             new = self._with_new_bodies(op, program) or op
             if op in found and (result := self._written(found[op], op, program, builder)):
                 new = Op("copy", [result], op.outputs, function=_same)
-            builder.ops.append(new)
+            builder.add(new)
             is_changed |= new is not op
         return _live(builder.ops, outputs) if is_changed else None
 

@@ -122,7 +122,7 @@ def test_a_wide_result_that_is_narrowed_at_once_is_no_obstacle(with_cudnn):
 def test_a_gpu_skips_by_the_constant_part_of_a_mask_and_never_branches(fill):
     function = spellings.masked(padded if fill > -jnp.inf else packed, fill)
     (found,) = assert_as_in_jax(function, spellings.W, spellings.IDS)
-    assert found.how == "blocks of 16, 6 of 9 pairs"
+    assert found.how == "blocks of 16 x 16, 6 of 9 pairs"
 
 
 def test_a_gpu_keeps_to_tiles_where_no_constant_mask_spares_blocks():

@@ -163,8 +163,8 @@ def test_a_window_runs_only_the_pairs_that_it_meets():
         return jnp.where((distance(4096) >= 0) & (distance(4096) < 257), s, -1e30)
 
     plan = plan_of(TX, decoder(window), PARAMS, shapes_of(1, 4096))
-    # Each of 16 blocks meets itself, and all but the first meet the one before.
-    assert "2 x 4,096 queries x 4,096 keys: blocks of 256, 31 of 256 pairs" in str(plan)
+    # Each of 8 blocks of queries meets its own keys, and all but the first meet 256 more.
+    assert "2 x 4,096 queries x 4,096 keys: blocks of 512 x 256, 23 of 128 pairs" in str(plan)
 
 
 def test_blocks_that_the_batch_masks_are_not_run():
