@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     any_model,
+    attention,
     finetuning,
     half_precision,
     headlines,
@@ -28,6 +29,7 @@ def main() -> None:
         "direct-call": any_model.direct_call,
         "whole-steps": whole_step.times,
         "long-rows": real_batches.long_rows,
+        "attention": attention.on_a_cpu,
         "tiles": real_batches.tiles,
         "held": recipes.held_by_optimizer,
         "real-gradients": real_gradients.run,

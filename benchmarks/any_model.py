@@ -16,6 +16,7 @@ import optax
 import optx_safe
 from benchmarks import flax_models, pages
 from benchmarks.flax_models import Model
+from benchmarks.h100 import H100Compiler
 from benchmarks.timing import ADAMW, advance, eight_bits, peak_bytes, process_peak
 from examples.llama import Config
 
@@ -51,12 +52,9 @@ CASES = {
 }
 
 
-def shapes(tx: Any, model: Model, rows: Any, sharding: Any = None) -> tuple[Any, ...]:
+def shapes(tx: Any, model: Model, rows: Any) -> tuple[Any, ...]:
     params = jax.eval_shape(model.init)
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-        (params, jax.eval_shape(tx.init, params), rows),
-    )
+    return params, jax.eval_shape(tx.init, params), rows
 
 
 def weights(params: Any) -> int:
@@ -67,12 +65,12 @@ def ours(tx: Any, model: Model) -> Any:
     return optx_safe.train_step(tx, model.loss, count=4, max_norm=1.0, donate=True)
 
 
-def compiled_peak(step: Any, arguments: Any, **options: Any) -> float:
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile(options or None)
+def compiled_peak(step: Any, arguments: Any) -> float:
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
     return peak_bytes(compiled.memory_analysis()) / weights(arguments[0])
 
 
-def _float32_peak(case: Case, sharding: Any, **options: Any) -> float:
+def _float32_peak(case: Case) -> float:
     tx, model = optax.chain(optax.clip_by_global_norm(1.0), case.peer), case.model("float32")
 
     def step(params: Any, state: Any, rows: jax.Array) -> Any:
@@ -80,30 +78,30 @@ def _float32_peak(case: Case, sharding: Any, **options: Any) -> float:
             tx, params, state, optx_safe.microbatched_grad(model.loss, 4)(params, rows)[1]
         )
 
-    return compiled_peak(step, shapes(tx, model, _SHORT_ROWS, sharding), **options)
+    return compiled_peak(step, shapes(tx, model, _SHORT_ROWS))
 
 
-def peak_table(names: Any = CASES, sharding: Any = None, **options: Any) -> str:
+def _peak_table() -> str:
     rows = []
-    for name in names:
-        case = CASES[name]
+    for name, case in CASES.items():
         model = case.model("bfloat16")
-        step, arguments = ours(case.tx, model), shapes(case.tx, model, _SHORT_ROWS, sharding)
+        step, arguments = ours(case.tx, model), shapes(case.tx, model, _SHORT_ROWS)
         size = weights(arguments[0])
         peaks = (
-            compiled_peak(step, arguments, **options),
+            compiled_peak(step, arguments),
             step.plan(*arguments).peak_bytes / size,
-            _float32_peak(case, sharding, **options),
+            _float32_peak(case),
         )
         rows.append([name, f"{size / 1e9:.2f}B", *(f"{peak:.1f}" for peak in peaks)])
     return pages.table(["Model", "Weights", "`train_step`", "Its `plan`", "Float32 Optax"], rows)
 
 
-def direct_bytes(step: Any, arguments: Any, sharding: Any, **options: Any) -> tuple[int, int]:
+def direct_bytes(step: Any, arguments: Any, compiler: H100Compiler) -> tuple[int, int]:
     """The peak of a direct call, and the number of programs that it compiles.
 
     The peak is the most that is alive between two calls, plus that call's own peak.
     """
+    arguments = compiler.placed(arguments)
     prepared = step._direct.prepared(*arguments[:3], arguments[3:], {})
     calls, successors = prepared.calls, prepared.calls.successors
     alive, peak = {var: var.nbytes for var in calls.inputs}, 0
@@ -112,11 +110,9 @@ def direct_bytes(step: Any, arguments: Any, sharding: Any, **options: Any) -> tu
     for call in calls.calls:
         donate = call.reusable({x for x in call.last_used - borrowed if x in alive}, successors)
         if (id(call.kind), donate) not in extra:
-            inputs = [
-                jax.ShapeDtypeStruct(var.shape, var.dtype, sharding=sharding) for var in call.inputs
-            ]
+            inputs = compiler.placed(call.inputs)
             task: Any = call.kind.compiled(donate, ())
-            memory = task.lower(*inputs).compile(options or None).memory_analysis()
+            memory = task.lower(*inputs).compile(compiler.options).memory_analysis()
             extra[id(call.kind), donate] = peak_bytes(memory) - memory.argument_size_in_bytes
         peak = max(peak, sum(alive.values()) + extra[id(call.kind), donate])
         alive |= {var: var.nbytes for var in call.outputs}
@@ -125,11 +121,11 @@ def direct_bytes(step: Any, arguments: Any, sharding: Any, **options: Any) -> tu
     return peak, len(extra)
 
 
-def direct_peak(config: Config, tokens: int, sharding: Any, **options: Any) -> str:
+def direct_peak(config: Config, tokens: int, compiler: H100Compiler) -> str:
     model = flax_models.llama(config, "bfloat16")
     arguments = shapes(_INT8, model, np.zeros((4, tokens + 1), np.int32))
     start = time.perf_counter()
-    peak, programs = direct_bytes(ours(_INT8, model), arguments, sharding, **options)
+    peak, programs = direct_bytes(ours(_INT8, model), arguments, compiler)
     size = weights(arguments[0])
     row = [
         f"{size / 1e9:.1f}B",
@@ -143,7 +139,7 @@ def direct_peak(config: Config, tokens: int, sharding: Any, **options: Any) -> s
 
 
 def peaks() -> str:
-    return f"{peak_table()}\n\n*Compiled with {pages.versions('flax')}.*"
+    return f"{_peak_table()}\n\n*Compiled with {pages.versions('flax')}.*"
 
 
 def _real_run(is_ours: bool) -> dict[str, float]:

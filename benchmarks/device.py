@@ -13,18 +13,22 @@ import jax
 
 from benchmarks import pages, whole_step
 from benchmarks.device_checks import CHECKS
+from benchmarks.real_cases import CLIPPED, started
 from benchmarks.timing import interleaved, process_peak, repeat
 from examples import llama
 
 _LARGE = llama.Config(32_000, 2048, 5632, 8, 16)
 
 
-def _measure(recipe: whole_step.Recipe) -> dict[str, Any]:
+def _measure(name: str) -> dict[str, Any]:
     device = jax.devices()[0]
     config, tokens = (whole_step.LLAMA_60M, 128) if device.platform == "cpu" else (_LARGE, 512)
-    (ms,) = interleaved(
-        {"": repeat(*whole_step.start(recipe, config, tokens), calls=1)}, 3
-    ).values()
+    if name == whole_step.HAND_TUNED:
+        step = whole_step.hand_tuned(config, tokens).hand_tuned(has_cudnn=device.platform == "gpu")
+        run = started(*step, CLIPPED)
+    else:
+        run = whole_step.start(whole_step.OURS[name], config, tokens)
+    (ms,) = interleaved({"": repeat(*run, calls=1)}, 3).values()
     return {"ms": ms, "peak": peak(device) / whole_step.weights(config)}
 
 
@@ -60,7 +64,7 @@ def main() -> None:
     print(pages.table(["Check", "Error", "Allowed", "Result"], rows), end="\n\n", flush=True)
 
     rows = []
-    for name in whole_step.RECIPES:
+    for name in (whole_step.HAND_TUNED, *whole_step.OURS):
         found = in_own_process(name)
         if failure := found.get("failure"):
             rows.append([name, failure, "-"])
@@ -77,7 +81,7 @@ def main() -> None:
 def _one(name: str) -> dict[str, Any]:
     if name in CHECKS:
         return {"error": CHECKS[name].error()}
-    return {"name": pages.machine()} if name == "machine" else _measure(whole_step.RECIPES[name])
+    return {"name": pages.machine()} if name == "machine" else _measure(name)
 
 
 if __name__ == "__main__":

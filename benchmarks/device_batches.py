@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import device, pages
+from benchmarks import clock, device, pages
 from benchmarks.real_cases import CASES, CLIPPED, INT8
 
 _MODULE = "benchmarks.device_batches"
 _CASES = "Llama 3.2 3B, 2 x 4,096", "Llama 3.1 8B, 1 x 8,192"
-_STEPS = "`train_step`", "With `memory=`", "Float32 Optax"
+_STEPS = "`train_step`", "With `memory=`", "Hand-tuned Optax"
 _CALLS = 4
 
 
@@ -35,12 +35,14 @@ def _random_weights(shapes: Any) -> Any:
 
 def _measure(case_name: str, step_name: str) -> dict[str, Any]:
     case, card = CASES[case_name], jax.devices()[0]
-    if step_name == "Float32 Optax":
-        tx, (step, shapes) = CLIPPED, case.optax()
+    if step_name == "Hand-tuned Optax":
+        tx, (step, shapes) = CLIPPED, case.hand_tuned(has_cudnn=card.platform == "gpu")
     else:
         memory = card.memory_stats()["bytes_limit"] if step_name == "With `memory=`" else None
         tx, (step, shapes) = INT8, case.ours(memory=memory)
     step = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile()
+    model = next((own for name, own in clock.CARDS.items() if name in card.device_kind), None)
+    estimate = model and clock.seconds(step.as_text() or "", model).total()
 
     params = jax.jit(lambda: _random_weights(shapes[0]))()
     state = jax.jit(tx.init)(params)
@@ -51,7 +53,8 @@ def _measure(case_name: str, step_name: str) -> dict[str, Any]:
         params, state, info = jax.block_until_ready(step(params, state, rows))
         seconds.append(time.perf_counter() - start)
         losses.append(float(info["loss"]))
-    return {"peak": device.peak(card), "step": statistics.median(seconds[1:]), "losses": losses}
+    real = statistics.median(seconds[1:])
+    return {"peak": device.peak(card), "step": real, "clock": estimate, "losses": losses}
 
 
 def main() -> None:
@@ -60,13 +63,21 @@ def main() -> None:
         for step in _STEPS:
             found = device.in_own_process(case, step, module=_MODULE)
             if failure := found.get("failure"):
-                cells = [failure, "-", "-"]
+                cells = [failure, "-", "-", "-"]
             else:
                 losses = ", ".join(f"{loss:.2f}" for loss in found["losses"])
-                cells = [f"{found['peak'] / 1e9:.1f}", f"{found['step']:.2f}", losses]
+                estimate = f"{found['clock']:.2f}" if found["clock"] else "-"
+                cells = [f"{found['peak'] / 1e9:.1f}", f"{found['step']:.2f}", estimate, losses]
             rows.append([case, step, *cells])
             print(rows[-1], file=sys.stderr, flush=True)
-    header = "Model, rows x tokens", "Step", "Real peak, GB", "A step, s", "The losses"
+    header = (
+        "Model, rows x tokens",
+        "Step",
+        "Real peak, GB",
+        "A step, s",
+        "By the clock",
+        "The losses",
+    )
     print(f"{pages.table(header, rows, 2)}\n\n{device.in_own_process('machine')['name']}")
 
 

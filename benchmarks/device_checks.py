@@ -168,6 +168,33 @@ def _tiles() -> float:
     return _error(np.float64(found) - w, -100 * x.T @ cotangent / len(x))
 
 
+def _attention(padding: int) -> float:
+    """Causal and in bfloat16, so in cuDNN on an NVIDIA GPU. A row of padding has no key."""
+    rng, tokens = np.random.default_rng(0), 1101
+    q, k, v, cotangent = rng.normal(size=(4, 8, tokens, 32)).astype(jnp.bfloat16).astype(float)
+    is_real = np.arange(tokens) >= padding
+
+    def loss(qkv: jax.Array, is_real: jax.Array) -> jax.Array:
+        mask = jnp.tri(tokens, dtype=bool)
+        mask = mask & is_real[None] if padding else mask
+        scores = (qkv[0] @ qkv[1].mT).astype(jnp.float32) / 6
+        weights = jax.nn.softmax(jnp.where(mask[None], scores, -1e30)).astype(qkv.dtype)
+        return jnp.sum(weights @ qkv[2] * np.float32(cotangent))
+
+    mask = np.tri(tokens, dtype=bool) & is_real
+    scores = np.where(mask, q @ k.mT / 6, -1e30)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    of_weights = cotangent @ v.mT
+    of_scores = mask * weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) / 6
+    grads = np.stack([of_scores @ k, of_scores.mT @ q, weights.mT @ cotangent])
+
+    tx, qkv = optx_safe.mixed_precision(optx_safe.sgd(1.0)), np.stack([q, k, v])
+    params = jnp.asarray(qkv, jnp.bfloat16)
+    stepped = jax.jit(optx_safe.train_step(tx, loss))(params, tx.init(params), is_real)
+    return _error(np.float64(optx_safe.full_precision(*stepped[:2])) - qkv, -grads)
+
+
 CHECKS = {
     "Adadelta": Check(_adadelta, 1e-3),
     "SGD": Check(_sgd, 1e-3),
@@ -187,4 +214,6 @@ CHECKS = {
     "train_step under jit": Check(lambda: _train_step(jax.jit), 1e-3),
     "train_step called directly": Check(lambda: _train_step(lambda step: step), 1e-3),
     "train_step in tiles": Check(_tiles, 1e-3),
+    "causal attention": Check(lambda: _attention(0), 0.02),
+    "attention with padding": Check(lambda: _attention(100), 0.02),
 }

@@ -19,9 +19,10 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
 
 
 def memory() -> str:
-    columns = ["Model, rows x tokens", "`train_step`", "Float32 Optax"]
+    columns = "Model, rows x tokens", "`train_step`, GB", "Hand-tuned Optax, GB"
+    columns += "`train_step`, s", "Optax, s"
     rows = [[row[key] for key in columns] for row in pages.read("h100-batches")]
-    return pages.table(["Peak in GB; rows x tokens", *columns[1:]], rows)
+    return pages.table(columns, rows)
 
 
 def measured() -> str:

@@ -1,7 +1,7 @@
-"""A Llama in plain JAX, with no checkpoints or chunks of its own unless it is asked for them."""
+"""A Llama in plain JAX. It has no kernel, checkpoint or chunk of its own unless it is asked to."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from examples.llama import Config
 Tree = Any
 LLAMA_3B = Config(128_256, 3072, 8192, 28, 24, 8, tie_word_embeddings=True)
 LLAMA_8B = Config(128_256, 4096, 14_336, 32, 32, 8)
+_END_OF_TEXT = 0
+_CHUNK = 2048  # Tokens of a row.
 
 
 class Llama(NamedTuple):
@@ -19,6 +21,21 @@ class Llama(NamedTuple):
     dtype: str = "bfloat16"
     is_stacked: bool = True
     is_checkpointed: bool = False  # With `jax.checkpoint` round each layer.
+    attention: Literal["xla", "cudnn", "by hand"] = "xla"
+    window: int | None = None
+    is_packed: bool = False  # Whether a token sees only its own document.
+    is_chunked: bool = False  # Whether the loss takes some tokens at a time.
+    compute_dtype: str | None = None  # To which each weight is cast where it is used.
+
+    def hand_tuned(self, has_cudnn: bool = True) -> "Llama":
+        """As an expert would write it for Optax, which needs float32 weights."""
+        return self._replace(
+            dtype="float32",
+            compute_dtype="bfloat16",
+            is_checkpointed=True,
+            attention="cudnn" if has_cudnn else "xla",
+            is_chunked=True,
+        )
 
     def shapes(self) -> Tree:
         config, width = self.config, self.config.hidden_size
@@ -37,15 +54,29 @@ class Llama(NamedTuple):
         return self._layers(layer)
 
     def loss(self, params: Tree, rows: jax.Array) -> jax.Array:
-        layer = jax.checkpoint(self._layer) if self.is_checkpointed else self._layer
-        x = params["table"][rows[:, :-1]]
+        tokens, mask = rows[:, :-1], None
+        if self.is_packed:
+            documents = jnp.cumsum(tokens == _END_OF_TEXT, 1)
+            mask = documents[:, None, :, None] == documents[:, None, None, :]
+        layer = functools.partial(self._layer, mask=mask)
+        layer = jax.checkpoint(layer) if self.is_checkpointed else layer
+        x = self._cast(params["table"][tokens])
         if self.is_stacked:
             x, _ = jax.lax.scan(lambda x, w: (layer(x, w), None), x, params["layers"])
         else:
             x = functools.reduce(layer, params["layers"], x)
-        head = params["head"] if "head" in params else params["table"].T
-        logits = (_norm(x, params["norm"]) @ head).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+        head = self._cast(params["head"] if "head" in params else params["table"].T)
+
+        def error(x: jax.Array, labels: jax.Array) -> jax.Array:
+            logits = (_norm(x, self._cast(params["norm"])) @ head).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        if not self.is_chunked or tokens.shape[1] <= _CHUNK:
+            return error(x, rows[:, 1:])
+        chunks = [
+            y.reshape(len(y), -1, _CHUNK, *y.shape[2:]).swapaxes(0, 1) for y in (x, rows[:, 1:])
+        ]
+        return jax.lax.map(jax.checkpoint(lambda chunk: error(*chunk)), chunks).mean()
 
     def adapted_loss(self, adapters: Tree, rows: jax.Array, base: Tree) -> jax.Array:
         if self.is_stacked:
@@ -75,7 +106,25 @@ class Llama(NamedTuple):
         depth = self.config.num_hidden_layers
         return arrays(depth) if self.is_stacked else [arrays() for _ in range(depth)]
 
-    def _layer(self, x: jax.Array, w: Tree) -> jax.Array:
+    def _cast(self, weights: Tree) -> Tree:
+        return optax.tree.cast(weights, self.compute_dtype)
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> jax.Array:
+        if self.attention != "by hand":
+            window = self.window and (self.window - 1, 0)
+            settings: Any = {"implementation": self.attention, "local_window_size": window}
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, **settings)
+        distance = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
+        is_seen = (distance >= 0) & (distance < (self.window or q.shape[1]))
+        is_seen = is_seen if mask is None else is_seen & mask[:, :, None]
+        q = q.reshape(*k.shape[:3], -1, q.shape[3])
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k).astype(jnp.float32) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(is_seen, scores, -1e30)).astype(v.dtype)
+        return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v)
+
+    def _layer(self, x: jax.Array, w: Tree, mask: Any) -> jax.Array:
+        w = self._cast(w)
+
         def linear(h: jax.Array, name: str) -> jax.Array:
             y = h @ w[name]
             return y + h @ w[f"{name}_a"] @ w[f"{name}_b"] if f"{name}_a" in w else y
@@ -83,7 +132,7 @@ class Llama(NamedTuple):
         h = _norm(x, w["attention_norm"])
         heads = *x.shape[:2], -1, self.config.head_size
         q, k, v = (linear(h, name).reshape(heads) for name in "qkv")
-        h = jax.nn.dot_product_attention(_rotated(q), _rotated(k), v, is_causal=True)
+        h = self._attend(_rotated(q), _rotated(k), v, mask)
         x += linear(h.reshape(x.shape), "o")
         h = _norm(x, w["mlp_norm"])
         return x + linear(jax.nn.silu(linear(h, "gate")) * linear(h, "up"), "down")

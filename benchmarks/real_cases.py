@@ -1,9 +1,11 @@
-"""Llamas at real sizes on real batches, each with our step and with float32 Optax's."""
+"""Llamas at real sizes on real batches, each with our step and with its peers'."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import optx_safe
@@ -17,6 +19,7 @@ from examples.llama import Config
 
 INT8 = eight_bits(ADAMW, residual_dtype="int8")
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+CLIPPED_INT8 = eight_bits(CLIPPED, residual_dtype="int8")
 
 
 class Case(NamedTuple):
@@ -25,23 +28,39 @@ class Case(NamedTuple):
     tokens: int
     parts: int = 1  # Micro-batches.
     rank: int = 0  # Of LoRA, whose base is in bfloat16 for both contestants.
+    written: Mapping[str, Any] = {}  # How the model is, as fields of `Llama`.
 
     def ours(self, is_stacked: bool = True, **settings: Any) -> tuple[Any, Any]:
         """The step, and the shapes of its arguments."""
-        loss, shapes = self._problem(Llama(self.config, is_stacked=is_stacked), INT8)
+        loss, shapes = self._problem(self._model._replace(is_stacked=is_stacked), INT8)
         settings |= {"count": self.parts, "max_norm": 1.0, "donate": True}
         return optx_safe.train_step(INT8, loss, **settings), shapes
 
-    def optax(self) -> tuple[Any, Any]:
-        """In float32, with a checkpoint on each layer."""
-        loss, shapes = self._problem(Llama(self.config, "float32", is_checkpointed=True), CLIPPED)
+    def hand_tuned(self, has_cudnn: bool = True) -> tuple[Any, Any]:
+        """Optax, with bfloat16 products, cuDNN, a checkpoint on each layer and a loss in chunks."""
+        return self._ordinary(self._model.hand_tuned(has_cudnn), CLIPPED)
+
+    def float32(self) -> tuple[Any, Any]:
+        """Optax, with only a checkpoint on each layer."""
+        return self._ordinary(self._model._replace(dtype="float32", is_checkpointed=True), CLIPPED)
+
+    def checkpointed(self) -> tuple[Any, Any]:
+        """Our optimizer in an ordinary step, with a checkpoint on each layer."""
+        return self._ordinary(self._model._replace(is_checkpointed=True), CLIPPED_INT8)
+
+    @property
+    def _model(self) -> Llama:
+        return Llama(self.config, **self.written)
+
+    def _ordinary(self, model: Llama, tx: Any) -> tuple[Any, Any]:
+        loss, shapes = self._problem(model, tx)
 
         def step(params: Any, state: Any, *inputs: Any) -> Any:
             if self.parts == 1:
                 value, grads = jax.value_and_grad(loss)(params, *inputs)
             else:
                 value, grads = optx_safe.microbatched_grad(loss, self.parts)(params, *inputs)
-            return *advance(CLIPPED, params, state, grads), {"loss": value}
+            return *advance(tx, params, state, grads), {"loss": value}
 
         return step, shapes
 
@@ -55,6 +74,19 @@ class Case(NamedTuple):
             return base.adapted_loss(optax.tree.cast(adapters, jnp.bfloat16), rows, weights)
 
         return loss, (adapters, jax.eval_shape(tx.init, adapters), rows, base.shapes())
+
+
+def started(step: Any, shapes: Any, tx: Any) -> tuple[Any, tuple[Any, Any], Any]:
+    """The jitted step, random weights with their state, and a batch."""
+    rng = np.random.default_rng(0)
+
+    def random(like: Any) -> jax.Array:
+        values = 0.02 * rng.standard_normal(like.shape, np.float32)
+        return jnp.asarray(values.astype(like.dtype))
+
+    params = jax.tree.map(random, shapes[0])
+    jitted = jax.jit(lambda *arguments: step(*arguments)[:2], donate_argnums=(0, 1))
+    return jitted, (params, tx.init(params)), jnp.asarray(rng.integers(0, 1000, shapes[2].shape))
 
 
 CASES = {

@@ -11,6 +11,8 @@ import optax
 
 import optx_safe
 from benchmarks import pages
+from benchmarks.h100 import H100Compiler
+from benchmarks.real_cases import Case
 from benchmarks.timing import ADAMW, Runner, advance, eight_bits, interleaved, peak_bytes, repeat
 from examples import llama
 
@@ -41,6 +43,9 @@ RECIPES = {
     "Int8 residual, `train_step`, one batch, no clipping": Recipe(_INT8, "train_step", 1, False),
     "Stochastic, `train_step`, one batch, no clipping": Recipe(_STOCHASTIC, "train_step", 1, False),
 }
+OURS = {name: recipe for name, recipe in RECIPES.items() if recipe.rounding is not None}
+HAND_TUNED = "Hand-tuned Optax"
+_HEADER = "Step", "Peak, B/weight", "GB"
 
 
 def build(recipe: Recipe, config: llama.Config) -> tuple[Any, Any]:
@@ -95,16 +100,28 @@ def memory(
     return step.lower(*arguments).compile(options or None).memory_analysis()
 
 
-def peak_table(config: llama.Config, tokens: int, sharding: Any = None, **options: Any) -> str:
-    rows = []
-    for name, recipe in RECIPES.items():
-        peak = peak_bytes(memory(recipe, config, tokens, sharding, **options))
-        rows.append([name, f"{peak / weights(config):.2f}", f"{peak / 1e9:.1f}"])
-    return pages.table(["Step", "Peak, B/weight", "GB"], rows)
+def _row(name: str, peak: int, config: llama.Config) -> list[str]:
+    return [name, f"{peak / weights(config):.2f}", f"{peak / 1e9:.1f}"]
 
 
 def peaks() -> str:
-    return f"{peak_table(LLAMA_1B, 128)}\n\n*Compiled with {pages.versions()}.*"
+    rows = [_row(x, peak_bytes(memory(own, LLAMA_1B, 128)), LLAMA_1B) for x, own in RECIPES.items()]
+    return f"{pages.table(_HEADER, rows)}\n\n*Compiled with {pages.versions()}.*"
+
+
+def hand_tuned(config: llama.Config, tokens: int) -> Case:
+    """The baseline on an accelerator: the plain Llama of these shapes, in four micro-batches."""
+    return Case(config, 4, tokens, parts=4)
+
+
+def peaks_on_an_h100(compiler: H100Compiler) -> str:
+    config, tokens = LLAMA_2_7B, 1024
+    baseline = compiler.figures(*hand_tuned(config, tokens).hand_tuned())
+    rows = [_row(HAND_TUNED, baseline.peak, config)]
+    for name, recipe in OURS.items():
+        found = memory(recipe, config, tokens, compiler.sharding, **compiler.options)
+        rows.append(_row(name, peak_bytes(found), config))
+    return pages.table(_HEADER, rows)
 
 
 def start(recipe: Recipe, config: llama.Config, tokens: int) -> tuple[Any, tuple[Any, Any], Any]:

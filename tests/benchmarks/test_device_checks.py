@@ -12,6 +12,7 @@ from benchmarks.device_checks import CHECKS
 pytestmark = pytest.mark.slow
 NO_RESIDUAL = "_numerics.compensation._carried", lambda _: lambda weight, *_, **__: 0 * weight
 NO_CLIPPING = "_training.whole_update._scaled", lambda _: lambda grad, factor: grad
+NO_SECOND_BLOCK = "_attention.blocks._added", lambda f: lambda x, y, start: f(x, y, 0 * start)
 # For each check, a function of the package, and how to break it.
 BREAKS = {
     "Adadelta": (
@@ -43,6 +44,8 @@ BREAKS = {
         "_ir.turns.rows_of",
         lambda f: lambda x, turn, *xs: f(x, 0 * turn, *xs),
     ),
+    "causal attention": NO_SECOND_BLOCK,
+    "attention with padding": NO_SECOND_BLOCK,
 }
 
 
@@ -65,7 +68,7 @@ def test_a_recipe_that_runs_out_of_memory_keeps_its_row_and_the_table(monkeypatc
     def results(name):
         return (
             {"failure": "out of memory"}
-            if name == "Float32 Optax"
+            if name == "Hand-tuned Optax"
             else {"error": 0, "ms": 7, "peak": 5}
         )
 
@@ -73,5 +76,5 @@ def test_a_recipe_that_runs_out_of_memory_keeps_its_row_and_the_table(monkeypatc
     monkeypatch.setattr(device, "in_own_process", results)
     device.main()
     printed = capsys.readouterr().out
-    assert "| Float32 Optax | out of memory | - |" in printed
-    assert printed.count("| 7 | 5.0 |") == len(whole_step.RECIPES) - 1
+    assert "| Hand-tuned Optax | out of memory | - |" in printed
+    assert printed.count("| 7 | 5.0 |") == len(whole_step.OURS)

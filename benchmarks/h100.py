@@ -1,0 +1,70 @@
+"""Compiling for an H100 that need not be present."""
+
+import pkgutil
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.topologies import get_topology_desc
+
+from benchmarks import clock
+from benchmarks.timing import peak_bytes
+
+# The H100 SXM's published figures, as a GpuTargetConfigProto.
+_TARGET = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 12 }
+runtime_version { major: 13 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 85000000000  memory_bandwidth: 3352320000000
+}
+"""
+_CUDNN_CALLS = "jax._src.cudnn.fused_attention_stablehlo._custom_name_maps"
+
+
+class Figures(NamedTuple):
+    peak: int
+    seconds: float  # By the clock.
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak / 1e9:.1f} GB"
+
+
+class H100Compiler:
+    """cuDNN builds its kernels only beside a driver. Under another name, its calls stay opaque."""
+
+    def __init__(self) -> None:
+        topology = get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
+        mesh = jax.sharding.Mesh(np.array(topology.devices), "x")
+        self.sharding = jax.NamedSharding(mesh, jax.P())
+        self.options: dict[str, Any] = {
+            "xla_gpu_autotune_level": 0,
+            "xla_gpu_mock_custom_calls": True,
+        }
+        names = pkgutil.resolve_name(_CUDNN_CALLS)
+        names |= {kind: name.removeprefix("__cudnn$") for kind, name in names.items()}
+
+    def placed(self, shapes: Any) -> Any:
+        def place(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding)
+
+        return jax.tree.map(place, shapes)
+
+    def figures(self, step: Any, shapes: Any, card: clock.Card = clock.H100) -> Figures:
+        """With the parameters and the state donated."""
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*self.placed(shapes))
+        compiled = lowered.compile(self.options)
+        seconds = clock.seconds(compiled.as_text() or "", card)
+        found = Figures(peak_bytes(compiled.memory_analysis()), seconds.total())
+        parts = ", ".join(f"{limit} {amount:.2f}" for limit, amount in seconds.items())
+        print(f"{found}: {parts}", file=sys.stderr, flush=True)
+        return found
