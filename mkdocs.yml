@@ -12,6 +12,7 @@ nav:
   - accumulation.md
   - train-step.md
   - moving-to-train-step.md
+  - attention.md
   - planning.md
   - half-precision.md
   - 8-bit-state.md
