@@ -48,6 +48,7 @@ _WHOLE_STEPS = {
         "train_step_losses",
         "train_step_optimizers",
         "unusual_programs",
+        "whole_steps",
     )
 }
 

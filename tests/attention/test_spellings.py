@@ -27,7 +27,7 @@ def test_a_kernel_gets_what_is_constant_as_a_setting(name):
     assert (found.how, found.why) == (", ".join(["your kernel", *features]), "")
 
 
-@pytest.mark.parametrize("name", quick(ALL, "in a scan", "padded, added"))
+@pytest.mark.parametrize("name", quick(ALL, "padded, added"))
 def test_a_kernel_and_blocks_both_give_jaxs_result(name):
     function, _ = ALL[name]
     expected = with_gradients(function, W, IDS)

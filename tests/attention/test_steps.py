@@ -167,6 +167,7 @@ def test_a_window_runs_only_the_pairs_that_it_meets():
     assert "2 x 4,096 queries x 4,096 keys: blocks of 512 x 256, 23 of 128 pairs" in str(plan)
 
 
+@pytest.mark.slow
 def test_blocks_that_the_batch_masks_are_not_run():
     """Were the first document to meet the second, even with no weight, it would get its NaN."""
 
@@ -211,6 +212,7 @@ def test_it_needs_no_promotion_that_the_model_does_not(dtype, kernel, x64):
     assert rewriter.summaries[0].how != "as written"
 
 
+@pytest.mark.slow
 def test_like_layers_share_their_programs_in_a_direct_call(monkeypatch):
     def programs(layers):
         def loss(ws, x):
@@ -239,6 +241,7 @@ def test_the_loss_is_traced_once():
     assert plan_of(TX, loss, PARAMS, shapes_of(1, 2048)).attention
 
 
+@pytest.mark.slow
 def test_a_custom_rule_may_close_over_a_value_of_the_loss():
     def loss(params, batch):
         factor = jnp.mean(batch["x"] ** 2)
