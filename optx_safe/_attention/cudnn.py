@@ -15,6 +15,7 @@ from optx_safe._numerics import devices
 SHORTEST = 64  # Tokens.
 _WIDTH_STEP = 8
 _LENGTH_STEP = 128  # With a mask or a bias it refuses odd lengths, and may give NaN at 64 or 192.
+_LARGEST_MASK = 2**30  # Elements. Blocks and tiles hold no mask, so a step must not lose much here.
 _TRIAL_LENGTH = 256
 _TOLERANCE = 0.03  # Of each result's norm. Rounding to bfloat16 alone gives under 0.01.
 
@@ -59,6 +60,8 @@ def attend(
     if bias is not None:
         bias = jnp.broadcast_to(bias, (1, heads, queries, keys))
         bias = _padded(_padded(bias, 3, more_keys), 2, more_queries)
+    if max((x.size for x in (mask, bias) if x is not None), default=0) > _LARGEST_MASK:
+        raise RefusedError("cuDNN would need its mask or its bias whole, in over 2 GB")
     widest = -(-max(q.shape[3], width) // _WIDTH_STEP) * _WIDTH_STEP
     q, k, v = (
         _padded(_padded(x, 3, widest - x.shape[3]), 1, more)

@@ -112,6 +112,13 @@ def test_it_is_not_given_what_it_would_narrow_or_cannot_take(
     assert not found.how.startswith("cuDNN") and reason in found.why
 
 
+@pytest.mark.parametrize(("mask", "how"), [(packed, "blocks"), (lambda _: causal(2**16), "cuDNN")])
+def test_only_a_mask_that_is_a_setting_may_be_huge(mask, how, with_cudnn):
+    w = dict.fromkeys("qkv", jax.ShapeDtypeStruct((1, 2**16, 2, 8), "bfloat16"))
+    (found,) = summaries(attention(mask), w, jax.ShapeDtypeStruct((1, 2**16), "int32"))
+    assert found.how.startswith(how)
+
+
 def test_a_wide_result_that_is_narrowed_at_once_is_no_obstacle(with_cudnn):
     (found,) = summaries(lambda *own: with_a_wide_result(*own).astype("bfloat16"), *arguments())
     assert found.how == "cuDNN"
