@@ -59,7 +59,8 @@ class _Rows(NamedTuple):
 def attend(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, only: Any = None) -> jax.Array:
     """`sources` are those of the operands. Rows that `only` does not flag may come out as zeros."""
     is_needed = blocks.pairs.needed(lax.stop_gradient(sources), only)
-    result, (top, total) = _attend(blocks, list(qkv), list(sources), is_needed)
+    outputs: Any = _attend(blocks, list(qkv), list(sources), is_needed)
+    result, (top, total) = outputs
     if blocks.keyless_weight is None:
         return result
     is_keyless = top <= MASKED / 2 if blocks.pairs.spares_keyless_rows else total == 0

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,6 +26,7 @@ from optx_safe._attention.scoring import CAST, DTYPES, MASKED, Change, without_c
 from optx_safe._ir.axes import dot_general
 from optx_safe._ir.building import literal
 from optx_safe._ir.program import Op, Var
+from optx_safe._ir.rewriting import Inliner
 
 Kind = Literal[
     "scores",
@@ -79,6 +81,14 @@ def find(ops: Iterable[Op], constants: Constants) -> Iterator[tuple[Op, Attentio
             yield op, found
 
 
+def is_jaxs_rule(op: Op, function: str) -> bool:
+    """Whether it is this function of JAX's own, which has a custom derivative."""
+    if op.name != "custom_jvp_call":
+        return False
+    source = op.params["call_jaxpr"].jaxpr.debug_info.func_src_info
+    return source.startswith(f"{function} at ") and jax.__path__[0] in source
+
+
 class _Finder:
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
@@ -104,23 +114,27 @@ class _Finder:
     def _visit_a_product(
         self, op: Op, given: dict[int, _Description]
     ) -> Attention | LookAlike | None:
-        if not all(var.dtype in DTYPES and var.size for var in (*op.inputs, *op.outputs)):
+        if op.outputs[0].dtype not in DTYPES or not all(var.size for var in op.inputs):
             return None
+        are_floats = all(var.dtype in DTYPES for var in op.inputs)  # A gain need not be one.
         for position, own in given.items():
-            if own.kind in ("exps", "probabilities"):
-                mixing = _product(op, position, own.layout)
-                summed = _summed(mixing)
-                new = own._replace(layout=mixing.result.layout, mixing=mixing)
-                if own.kind == "exps":
-                    self._described[op.outputs[0]] = new._replace(kind="weighted sums", keys=summed)
-                    return None
-                if set(summed) == set(factors([own.keys])):
-                    return self._attention(new, mixing.result, op)
-                if not summed and (scaled := _with_a_gain(own, mixing.operands[1])):
+            if own.kind not in ("exps", "probabilities"):
+                continue
+            mixing = _product(op, position, own.layout)
+            summed = _summed(mixing)
+            new = own._replace(layout=mixing.result.layout, mixing=mixing)
+            if own.kind == "exps" and are_floats:
+                self._described[op.outputs[0]] = new._replace(kind="weighted sums", keys=summed)
+                return None
+            if own.kind == "probabilities" and not summed:
+                if scaled := _with_a_gain(own, mixing.operands[1]):
                     self._described[op.outputs[0]] = scaled._replace(layout=new.layout)
-                    return None
-        product = _product(op, 0, tuple(map(new_group, op.inputs[0].shape)))
-        self._described[op.outputs[0]] = _Description("scores", product, product.result.layout)
+                return None
+            if are_floats and set(summed) == set(factors([own.keys])):
+                return self._attention(new, mixing.result, op)
+        if are_floats:
+            product = _product(op, 0, tuple(map(new_group, op.inputs[0].shape)))
+            self._described[op.outputs[0]] = _Description("scores", product, product.result.layout)
         return self._look_alikes.ended_by(op)
 
     def _after(self, op: Op, position: int, own: _Description) -> _Description | None:
@@ -128,6 +142,8 @@ class _Finder:
         name, source, (result,) = op.name, op.inputs[position], op.outputs
         if name in UNCHANGED or (name == CAST and own.kind != "scores"):
             return own
+        if own.kind == "scores" and is_jaxs_rule(op, "_logsumexp_impl"):
+            return self._after_a_logsumexp(op, own)
         if name in MOVES:
             layout = _moved(op, own)
             return None if layout is None else own._replace(layout=layout)
@@ -173,6 +189,17 @@ class _Finder:
         if own.changes and (select := idioms.as_a_select(own.changes[-1], change, self._constants)):
             return own._replace(changes=(*own.changes[:-1], select))
         return _with(own, change)
+
+    def _after_a_logsumexp(self, op: Op, own: _Description) -> _Description | None:
+        """It is not opened for good, since a cross-entropy should keep that rule."""
+        body = Inliner()
+        (result,) = body.inline(op.bodies[0], op.inputs)
+        for inner in body.ops:
+            if len(inner.outputs) == 1:
+                self.visit(inner)
+        found = self._described.get(result)
+        is_plain = found and without_casts(found.changes) == without_casts(own.changes)
+        return found if is_plain else None
 
     def _after_totals(self, op: Op, position: int, own: _Description) -> _Description | None:
         if own.kind == "log totals":

@@ -13,7 +13,7 @@ from jax import lax
 
 from optx_safe._attention import axes, scoring, ways
 from optx_safe._attention.constants import Constants
-from optx_safe._attention.finding import Attention, find
+from optx_safe._attention.finding import Attention, find, is_jaxs_rule
 from optx_safe._attention.kernels import Kernel
 from optx_safe._attention.look_alikes import LookAlike
 from optx_safe._attention.site import Site
@@ -150,10 +150,14 @@ class _Opener(Inliner):
         self._makers = makers
 
     def opens(self, call: Op) -> bool:
-        if call.name == "custom_jvp_call":
-            source = call.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-            return source.startswith("_softmax at ") and jax.__path__[0] in source
-        return rule_of(call).control == "call"
+        return rule_of(call).control == "call" or is_jaxs_rule(call, "_softmax")
+
+    def expand(self, op: Op) -> Sequence[Var]:
+        # JAX 0.7 puts each NumPy constant on no device in particular.
+        is_idle = op.name == "device_put" and all(own is None for own in op.params["devices"])
+        if is_idle and all(var.value is not None for var in op.inputs):
+            return op.inputs
+        return super().expand(op)
 
     def add(self, op: Op) -> Sequence[Var]:
         outputs = super().add(op)

@@ -177,7 +177,7 @@ CAUSAL = {
     "divided last": divided_last,
     "exps masked": exps_masked,
     "with a mask of heads, as in BERT": lambda w, _: mixed(
-        jnp.einsum("...hqk,h->...hqk", nn.softmax(scores(w) - 1e9 * ~causal()), w["heads"]), w
+        jnp.einsum("...hqk,h->...hqk", nn.softmax(scores(w) - 1e9 * ~causal()), IDS[0, :4]), w
     ),
     "with a factor for each query": with_softmax(lambda s: 2 * nn.softmax(s) * W["q"][0, :, 0, :1]),
     "in a checkpoint": in_bodies(lambda attend, w, _: jax.checkpoint(attend)(w)),
@@ -207,8 +207,10 @@ OTHERS = {
     "a window": (masked(lambda _: (distance() >= 0) & (distance() < 7)), ["causal", WINDOW]),
     "a window on both sides": (masked(lambda _: abs(distance()) <= 5), [WINDOW]),
     "JAX's window": (
-        lambda w, _: nn.dot_product_attention(w["q"], w["k"], w["v"], local_window_size=(3, 20)),
-        [WINDOW],
+        lambda w, _: nn.dot_product_attention(
+            *map(w.get, "qkv"), is_causal=True, local_window_size=3
+        ),
+        ["causal", WINDOW],
     ),
     "chunks": (masked(lambda _: packed(jnp.arange(TOKENS)[None] // 9)), ["causal", DENSE]),
     "a prefix": (masked(lambda _: causal() | (jnp.arange(TOKENS) < 19)), [DENSE]),
