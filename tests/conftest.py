@@ -65,21 +65,20 @@ def _can_differ(item, seen):
 
 
 # The manual, released files and the compilers' known faults are never left out.
-_NEVER_SAMPLED = "test_docs.py", "test_compatibility.py", "test_library_code.py"
+_NEVER_SAMPLED = "test_docs.py", "test_compatibility.py", "release", "test_library_code.py"
 _SAMPLES = 4
 
 
 def _sampled(items, sample):
-    """By whether each is kept. A sweep is a test with more slow cases than there are samples."""
+    """By whether each is kept. A sweep is the slow cases of one test, of which one always runs."""
     sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("slow") and item.path.name not in _NEVER_SAMPLED:
+        if item.get_closest_marker("slow") and not any(x in item.nodeid for x in _NEVER_SAMPLED):
             sweeps[item.function].append(item)
     dropped = set()
     for cases in sweeps.values():
-        if len(cases) > _SAMPLES:
-            random.Random(0).shuffle(cases)  # Or a sample could miss one value of a parameter.
-            dropped.update(set(cases) - set(cases[sample % _SAMPLES :: _SAMPLES]))
+        random.Random(0).shuffle(cases)  # Or a sample could miss one value of a parameter.
+        dropped.update(set(cases) - set(cases[sample % min(len(cases), _SAMPLES) :: _SAMPLES]))
     return {True: [item for item in items if item not in dropped], False: list(dropped)}
 
 
