@@ -24,7 +24,7 @@ def _measure(name: str) -> dict[str, Any]:
     device = jax.devices()[0]
     config, tokens = (whole_step.LLAMA_60M, 128) if device.platform == "cpu" else (_LARGE, 512)
     if name == whole_step.HAND_TUNED:
-        step = whole_step.hand_tuned(config, tokens).hand_tuned(has_cudnn=device.platform == "gpu")
+        step = whole_step.hand_tuned(config, tokens, has_cudnn=device.platform == "gpu")
         run = started(*step, CLIPPED)
     else:
         run = whole_step.start(whole_step.OURS[name], config, tokens)

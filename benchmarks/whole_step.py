@@ -109,14 +109,14 @@ def peaks() -> str:
     return f"{pages.table(_HEADER, rows)}\n\n*Compiled with {pages.versions()}.*"
 
 
-def hand_tuned(config: llama.Config, tokens: int) -> Case:
+def hand_tuned(config: llama.Config, tokens: int, has_cudnn: bool = True) -> tuple[Any, Any]:
     """The baseline on an accelerator: the plain Llama of these shapes, in four micro-batches."""
-    return Case(config, 4, tokens, parts=4)
+    return Case(config, 4, tokens, parts=4).hand_tuned(has_cudnn)
 
 
 def peaks_on_an_h100(compiler: H100Compiler) -> str:
     config, tokens = LLAMA_2_7B, 1024
-    baseline = compiler.figures(*hand_tuned(config, tokens).hand_tuned())
+    baseline = compiler.figures(*hand_tuned(config, tokens))
     rows = [_row(HAND_TUNED, baseline.peak, config)]
     for name, recipe in OURS.items():
         found = memory(recipe, config, tokens, compiler.sharding, **compiler.options)

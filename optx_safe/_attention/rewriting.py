@@ -32,8 +32,8 @@ class Rewriter:
     It adds to `summaries` for each attention that it meets. A `shard_map` does so as it runs.
     """
 
-    def __init__(self, kernel: Kernel | None, summaries: list[Summary] | None = None) -> None:
-        self.summaries = [] if summaries is None else summaries
+    def __init__(self, kernel: Kernel | None) -> None:
+        self.summaries: list[Summary] = []
         self._kernel = kernel
         self._makers: dict[Var, Op] = {}
         self._constants = Constants(self._makers)

@@ -33,7 +33,7 @@ class AttentionRewrite:
 
     def __init__(self, setting: Setting) -> None:
         self.summaries: list[Summary] = []
-        self._rewriter = None if setting is False else Rewriter(setting, self.summaries)
+        self._rewriter = None if setting is False else Rewriter(setting)
         self._closed_over: dict[int, Any] = {}
 
     def replaced(self, forward: Forward, weights: Tree) -> Forward:
@@ -56,10 +56,13 @@ class AttentionRewrite:
         Such a loss is traced again, as it is written.
         """
         program, result = trace(gradient, *arguments)
-        if self._rewriter is None or _tracers(program).keys() <= self._closed_over.keys():
+        if self._rewriter is None:
+            return program, result
+        self.summaries = self._rewriter.summaries
+        if _tracers(program).keys() <= self._closed_over.keys():
             return program, result
         why = "a custom rule in the loss closes over a traced value"
-        self.summaries[:] = [Summary(one.what, AS_WRITTEN, why) for one in self.summaries]
+        self.summaries = [Summary(one.what, AS_WRITTEN, why) for one in self.summaries]
         self._rewriter = None
         return trace(lambda *own: gradient(*own), *arguments)  # JAX has cached `gradient` itself.
 

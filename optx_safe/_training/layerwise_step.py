@@ -1,6 +1,5 @@
 """`train_step` for a model that is given as one stack of layers, and what comes around it."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -112,6 +111,16 @@ def layerwise_step(
             nnx_state.refuse_lost_changes(_WHO, (path for path, _ in watch.changes()))
         return result
 
-    settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux)
-    choices = {"memory": memory, "skip_nonfinite": skip_nonfinite, "attention": attention}
-    return TrainStep(dataclasses.replace(settings, **choices), donate=False)
+    settings = Settings(
+        Inner(_WHO, tx),
+        loss_fn,
+        count,
+        weight,
+        max_norm,
+        has_aux,
+        replicas=None,
+        memory=memory,
+        skip_nonfinite=skip_nonfinite,
+        attention=attention,
+    )
+    return TrainStep(settings, donate=False)

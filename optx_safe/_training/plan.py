@@ -1,8 +1,9 @@
 """Reading a schedule for `step.plan`."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
+from optx_safe._attention.ways import Summary
 from optx_safe._base.by_value import public_path
 from optx_safe._engine.cutting import gradient_bytes
 from optx_safe._engine.planner import Costed
@@ -44,6 +45,7 @@ def plan_of(
     differentiated: Collection[Var],
     given_bytes: int,
     plain_flops: int,
+    attention: Sequence[Summary],
 ) -> Plan:
     schedule = chosen.schedule
     pieces = schedule.choice.pieces
@@ -61,6 +63,7 @@ def plan_of(
         held_bytes=given_bytes,
         peak_bytes=chosen.peak,
         work=chosen.work.flops / plain_flops if plain_flops else 1.0,
+        attention=tuple(attention),
     )
 
 

@@ -119,10 +119,15 @@ class TracedStep:
         names = {var: path_name(self._leaves[i][0]) for i, var in self._traced.weights.items()}
         differentiated = {self._traced.weights[i] for i in self._optimizer.differentiated}
         plain_flops = self._settings.count * cost.work(self._gradient.program).flops
-        found = plan.plan_of(
-            self._chosen, self._step, names, differentiated, self._given_bytes, plain_flops
+        return plan.plan_of(
+            self._chosen,
+            self._step,
+            names,
+            differentiated,
+            self._given_bytes,
+            plain_flops,
+            self._traced.attention,
         )
-        return dataclasses.replace(found, attention=tuple(self._traced.attention))
 
     def _whole_step(
         self, shares: Shares, layouts: ReplicaLayouts, fingerprints: Fingerprints

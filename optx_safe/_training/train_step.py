@@ -1,6 +1,5 @@
 """A whole training step for any loss, which updates each weight during the backward pass."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
@@ -157,6 +156,16 @@ def train_step(
         0.5 0.5 2.0
     """
     replicas = None if axis_name is None else Replicas(_WHO, axis_name)
-    settings = Settings(Inner(_WHO, tx), loss_fn, count, weight, max_norm, has_aux, replicas)
-    choices = {"memory": memory, "skip_nonfinite": skip_nonfinite, "attention": attention}
-    return TrainStep(dataclasses.replace(settings, **choices), donate)
+    settings = Settings(
+        Inner(_WHO, tx),
+        loss_fn,
+        count,
+        weight,
+        max_norm,
+        has_aux,
+        replicas,
+        memory=memory,
+        skip_nonfinite=skip_nonfinite,
+        attention=attention,
+    )
+    return TrainStep(settings, donate)
