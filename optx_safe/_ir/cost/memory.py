@@ -1,12 +1,12 @@
-"""The bytes and the arithmetic that a program needs, from its types alone."""
+"""The bytes that a program needs, from its types alone."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 
-from optx_safe._base.dtypes import is_half, is_trainable
+from optx_safe._base.dtypes import is_half
+from optx_safe._ir.cost.fusion import buffers_of, stored
 from optx_safe._ir.platforms import branch_for, platform_of
 from optx_safe._ir.program import Loop, Op, Program, Var, last_uses, once_for_each_program
 from optx_safe._ir.rewriting import Inliner
@@ -15,27 +15,6 @@ from optx_safe._ir.turns import widens_to_slice
 
 _ALIGNMENT = 64  # Bytes.
 _MARGIN = 1.2  # XLA orders the operations of a task as it likes, and leaves gaps between buffers.
-
-
-class Work(NamedTuple):
-    flops: int = 0  # Of matrix products.
-    elements: int = 0  # That all operations write.
-
-
-@once_for_each_program
-def work(program: Program) -> Work:
-    flops = elements = 0
-    for op in program.ops:
-        inside = [*map(work, op.bodies)]
-        if op.loop:
-            inside[0] = Work(*(op.loop.turns * amount for amount in inside[0]))
-        elif inside:
-            inside = [max(inside)]
-        else:
-            inside = [Work(rule_of(op).flops(op), sum(var.size for var in op.outputs))]
-        flops += sum(one.flops for one in inside)
-        elements += sum(one.elements for one in inside)
-    return Work(flops, elements)
 
 
 def device_bytes(var: Var) -> int:
@@ -65,13 +44,13 @@ def timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, in
 
 
 def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, int, int]]:
-    stored = _stored(program)
-    last_read = last_uses([*(_buffers_of(op, program) for op in program.ops), program.outputs])
+    written = stored(program)
+    last_read = last_uses([*(buffers_of(op, program) for op in program.ops), program.outputs])
     early = _filled_early(program)
     held: dict[Var, int] = dict.fromkeys(donated, 0) | early
     total = sum(early.values())
     for position, op in enumerate(program.ops):
-        new = {var: _buffer_bytes(var) for var in op.outputs if var in stored and var not in early}
+        new = {var: _buffer_bytes(var) for var in op.outputs if var in written and var not in early}
         needs = sum(new.values()) + _inside(op) + _transposed_twice(op, program)
         start = total
         for output, source in op.overwrites.items():
@@ -83,7 +62,7 @@ def _timeline(program: Program, donated: frozenset[Var]) -> Iterator[tuple[Op, i
         yield op, start, needs
         held |= new
         total += sum(new.values())
-        for var in [var for var in _buffers_of(op, program) if var in held]:
+        for var in [var for var in buffers_of(op, program) if var in held]:
             if last_read.get(var, position) <= position:
                 total -= held.pop(var, 0)
 
@@ -172,7 +151,7 @@ def _hoisted(body: Program, changing: tuple[int, ...]) -> int:
     varying, found = body.reached([body.inputs[i] for i in changing]), 0
     for op in body.ops:
         for var in op.outputs:
-            is_invariant = var not in varying and var in _stored(body)
+            is_invariant = var not in varying and var in stored(body)
             if is_invariant and var.nbytes <= sum(source.nbytes for source in op.inputs):
                 found += _buffer_bytes(var)
     return found
@@ -193,45 +172,3 @@ def _copied_scores(op: Op) -> int:
     scores = max(*op.inputs, *op.outputs, key=lambda var: var.size)
     # A compiler that widens to slice also stores each step of a softmax in both dtypes.
     return (4 if widens_to_slice(scores) else 1) * _buffer_bytes(scores)
-
-
-@once_for_each_program
-def _stored(program: Program) -> frozenset[Var]:
-    """The values that XLA is expected to write to memory, and not to fuse into their readers."""
-    stored = set(program.outputs)
-    # Where there is no product, as in an update, a GPU computes a value again for each reader.
-    repeats = platform_of(program.inputs) != "cpu" and not work(program).flops
-    for op in program.ops:
-        rule = rule_of(op)
-        for var in op.outputs:
-            readers = program.readers.get(var, ())
-            is_cheap = rule.is_layout or all(x.size < var.size for x in op.inputs)
-            is_repeated = repeats or is_cheap or not is_trainable(var.dtype)
-            is_fused = rule.fuses and all(_fuses(op, reader) for reader in readers)
-            if not is_fused or (len(set(readers)) > 1 and not is_repeated):
-                stored.add(var)
-    return frozenset(stored)
-
-
-def _fuses(maker: Op, reader: Op) -> bool:
-    if reader.name == "dot_general":
-        return maker.name == "transpose" and len(maker.inputs[0].shape) == 2
-    if rule_of(reader).reduction:  # A CPU hands it to a library, which reads from memory.
-        return platform_of(reader.inputs) != "cpu"
-    return rule_of(reader).fuses or reader.name in ("reduce", "accumulate")
-
-
-def _buffers_of(op: Op, program: Program) -> set[Var]:
-    behind = _behind(program)
-    return set(op.outputs).union(*(behind.get(var, (var,)) for var in op.inputs))
-
-
-@once_for_each_program
-def _behind(program: Program) -> dict[Var, frozenset[Var]]:
-    """For each fused value, the stored ones that it is computed from."""
-    stored, found = _stored(program), {}
-    for op in program.ops:
-        for var in op.outputs:
-            if var not in stored:
-                found[var] = frozenset().union(*(found.get(x, (x,)) for x in op.inputs))
-    return found
