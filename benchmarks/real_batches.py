@@ -22,7 +22,7 @@ from benchmarks.timing import (
     repeat,
 )
 from examples.llama import Config
-from optx_safe._engine import planner
+from optx_safe._ir import tiling
 
 _LLAMA_40M = Config(32_000, 512, 1536, 8, 8, tie_word_embeddings=True)
 _H200_BUDGET = 142 * 10**9  # 95% of the card.
@@ -80,8 +80,8 @@ def _plan(case: Case, is_stacked: bool, shapes: Any, memory: int | None) -> optx
 
 def tiles() -> str:
     case, runners = Case(_LLAMA_10M, 1, 2048), {}
-    for name, smallest in (("Whole", 2**40), ("In tiles", planner._SMALLEST_TILE)):
-        with mock.patch.object(planner, "_SMALLEST_TILE", smallest):
+    for name, smallest in (("Whole", 2**40), ("In tiles", tiling.SMALLEST)):
+        with mock.patch.object(tiling, "SMALLEST", smallest):
             runners[name] = repeat(*started(*case.ours(attention=False), INT8), calls=1)
             runners[name]()  # It is traced here.
     ms = interleaved(runners, rounds=5)

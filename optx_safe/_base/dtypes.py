@@ -37,6 +37,16 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def is_concrete(value: Any) -> bool:
+    """Whether it is a JAX array with values. It is quick enough for each leaf in each step."""
+    return _is_a_concrete_type(type(value))
+
+
+@functools.cache
+def _is_a_concrete_type(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def as_array(leaf: Any) -> Any:
     """A JAX array for anything that holds numbers. `None` and abstract leaves stay as they are."""
     # To JAX 0.7, a traced reference is no `Ref`.

@@ -1,7 +1,7 @@
 """The forward operations of a loss, in an order that lets it be cut. No order changes a result."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from optx_safe._base.dtypes import is_key
 from optx_safe._engine.gradient import Gradient
@@ -38,7 +38,7 @@ class Forward:
                     self.weight_of.update(dict.fromkeys(op.outputs, weight))
 
         self.keys = [op for op in program.ops if self._makes_keys(op)]
-        always = [op for op in program.ops if op.runs_once or op.is_stack]
+        always = [op for op in program.ops if op.runs_once or op.is_stack or _offloads(op)]
         ops = program.live(
             gradient.results, always, narrowed=lambda op, _: None if op in self.backward else op
         )
@@ -48,6 +48,16 @@ class Forward:
 
     def weights_in(self, op: Op) -> list[Var]:
         return list(dict.fromkeys(self.weight_of[x] for x in op.inputs if x in self.weight_of))
+
+    def positions(self, cuts: Collection[Var]) -> list[int]:
+        """Where each piece starts, and then the end of the last. A stack is a piece of its own."""
+        found = {0, len(self.ops)}
+        for i, op in enumerate(self.ops):
+            if op.is_stack:
+                found.add(i)
+            if op.is_stack or any(var in cuts for var in op.outputs):
+                found.add(i + 1)
+        return sorted(found)
 
     def _makes_views(self, op: Op) -> bool:
         rule, weights = rule_of(op), self.weights_in(op)
@@ -73,7 +83,7 @@ class Forward:
         used_at: dict[Var, Place] = {}
         for op in reversed(ops):
             can_wait = places[op][0] < 0 or (_grows(op) and not self.weights_in(op))
-            if can_wait and not op.runs_once and op.name != "result":
+            if can_wait and not (op.runs_once or _offloads(op)) and op.name != "result":
                 places[op] = min(used_at.get(var, _LAST) for var in op.outputs)
             for var in op.inputs:
                 used_at[var] = min(used_at.get(var, _LAST), places[op])
@@ -123,6 +133,11 @@ def _backward(gradient: Gradient) -> set[Op]:
             found.add(op)
             values.update(op.outputs)
     return found
+
+
+def _offloads(op: Op) -> bool:
+    """As the policy of a `jax.checkpoint` may."""
+    return any(var.is_on_the_host for var in op.outputs)
 
 
 def _grows(op: Op) -> bool:

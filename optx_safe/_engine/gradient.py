@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from optx_safe._base.dtypes import is_trainable
+from optx_safe._base.dtypes import is_trainable, widened
 from optx_safe._ir.building import Builder, is_zeros
 from optx_safe._ir.program import Op, Program, Var
 from optx_safe._ir.pruning import without_dead_code
@@ -24,6 +24,7 @@ class Gradient:
     number: Var  # Of this micro-batch.
     seed: Var  # The cotangent of the loss.
     owners: Sequence[Var]  # For each term, the weight to whose gradient it adds.
+    kept: frozenset[Var] = frozenset()  # What a loop makes only so that it need not run again.
 
     @property
     def results(self) -> Sequence[Var]:
@@ -86,6 +87,11 @@ class Gradient:
             if found:
                 terms[weight] = found
         return self.with_terms(program.ops, terms)
+
+
+def gradient_bytes(weight: Var) -> int:
+    """Of the sum of its terms."""
+    return weight.size * widened(weight.dtype).itemsize
 
 
 def marker(name: Literal["result", "term", "kept"], var: Var) -> Op:

@@ -43,12 +43,6 @@ class Scope(Builder):
         self.batched: set[Var] = set()
         self.sums: dict[Var, Var] = {}
 
-    def copy(self) -> "Scope":
-        """What is written in it does not change this one."""
-        other = Scope(self.batching, self.fingerprints)
-        other.values, other.batched, other.sums = {**self.values}, {*self.batched}, {**self.sums}
-        return other
-
     def read(self, variables: Iterable[Var]) -> list[Var]:
         return [self.values.get(var, var) for var in variables]
 

@@ -3,10 +3,9 @@
 ```text
 prepared      once, on the gradient that JAX has made
 in_stacks     once, for the plans that take a scan one layer at a time
-in_groups     for a plan that takes several layers at a time; `in_blocks` for one with a large table
-              `planner` now cuts the gradient, and `schedule` writes its tasks
-finished      on each schedule
-runnable      on the one that is chosen
+in_form       for each `Form` that is tried. `pieces` now cuts it, and `schedule` writes its tasks
+finished      on each distinct task, for each size of tiles that is tried
+runnable      on the schedule that is chosen
 ```
 
 With the environment variable `OPTX_SAFE_VERIFY=1`, the result of each pass is verified.
@@ -18,16 +17,19 @@ from functools import partial
 from typing import TypeVar
 
 from optx_safe._engine import fresh_noise, tables
+from optx_safe._engine.decisions import Form
 from optx_safe._engine.gradient import Gradient
-from optx_safe._engine.stacks.carries import with_callbacks_kept, with_carries_only
+from optx_safe._engine.ragged import with_ragged_products_in_loops
 from optx_safe._engine.stacks.inputs import with_totals_inside, with_views_inside
 from optx_safe._engine.stacks.layering import with_layers_in_groups, with_stacks_found
+from optx_safe._engine.stacks.pairs import Pairing, with_callbacks_kept, with_carries_only
 from optx_safe._engine.stacks.terms import with_terms_by_rows
 from optx_safe._engine.sums import with_terms_added_in_place
 from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._ir import tiling
 from optx_safe._ir.conditionals import without_large_residuals
-from optx_safe._ir.program import Op, Program, Var, once_for_each_program
+from optx_safe._ir.picks import with_picks_as_selects
+from optx_safe._ir.program import Op, Program, once_for_each_program
 from optx_safe._ir.pruning import without_dead_code
 from optx_safe._ir.reductions import with_reductions_apart
 from optx_safe._ir.replays import without_replayed_prints, without_replays
@@ -40,6 +42,7 @@ from optx_safe._ir.rewriting import (
 )
 from optx_safe._ir.rules import rule_of
 from optx_safe._ir.verify import InvalidProgramError, verify
+from optx_safe._ir.windows import with_slices_first
 
 Subject = TypeVar("Subject", Gradient, Program)
 Finished = tuple[Program, list[tiling.Whole]]
@@ -54,11 +57,16 @@ def prepared(
         without_replays,
         without_replayed_prints,
         with_local_refs_hidden,
+        partial(with_slices_first, large=tiling.SMALLEST),
+        with_picks_as_selects,
     )
-    return _run(
+    gradient = _run(
         gradient.with_program(program),
         partial(fresh_noise.refreshed, who=who, stale=stale),
         with_wide_sums,
+    )
+    return _run(
+        gradient.with_program(_run(gradient.program, with_ragged_products_in_loops)),
         partial(Gradient.in_terms, keeps_rounding=has_one_term),
         with_callbacks_kept,
         Gradient.with_marked_ends,
@@ -76,32 +84,31 @@ def for_a_plain_loop(gradient: Gradient, who: str, stale: fresh_noise.Sources) -
     return gradient.with_program(runnable(gradient.program))
 
 
-def in_stacks(gradient: Gradient) -> Gradient:
-    if not any(op.loop for op in gradient.program.ops):
-        return gradient
-    return _run(
-        gradient,
-        with_stacks_found,
-        with_carries_only,
-        with_views_inside,
-        with_totals_inside,
-        with_terms_by_rows,
-    )
+def in_stacks(gradient: Gradient) -> Pairing:
+    if any(op.loop for op in gradient.program.ops):
+        gradient = _run(
+            gradient, with_stacks_found, with_views_inside, with_totals_inside, with_terms_by_rows
+        )
+    return Pairing(gradient)
 
 
-def in_groups(gradient: Gradient, groups: int) -> Gradient:
-    """Only the carries between groups are kept."""
-    return _run(gradient, partial(with_layers_in_groups, groups=groups), with_carries_only)
+def in_form(pairing: Pairing, form: Form, count: int) -> Gradient:
+    gradient = _verified(pairing.keeping(form.keepings), "keeping")
+    if form.layer_groups:  # Only the carries between groups are kept.
+        in_groups = partial(with_layers_in_groups, groups=form.layer_groups)
+        gradient = _run(gradient, in_groups, with_carries_only)
+    return _run(gradient, *(partial(tables.in_blocks, which=x, count=count) for x in form.tables))
 
 
-def in_blocks(gradient: Gradient, table: Var, axis: int, count: int, tile: int) -> Gradient:
-    return _run(gradient, partial(tables.in_blocks, table=table, axis=axis, count=count, tile=tile))
+def pruned(schedule: Program) -> Program:
+    return _run(_verified(schedule, "schedule"), without_dead_code)
 
 
-def finished(schedule: Program, tiles: tiling.Sizes | None) -> Finished:
-    """Also returns the large values that could not be tiled."""
-    schedule = _run(_verified(schedule, "schedule"), without_dead_code)
-    return _with_finished_bodies(schedule, tiles)
+def finished(task: Op, tiles: tiling.Sizes | None) -> Finished:
+    """Its body, and the large values that could not be tiled."""
+    if task.task and task.task.is_update:
+        return _run(task.bodies[0], flattened), []
+    return _finished_body(task.bodies[0], tiles)
 
 
 def runnable(program: Program) -> Program:

@@ -1,21 +1,23 @@
 """The work of each piece on one micro-batch, forward and backward.
 
-What crosses a cut is a checkpoint, and is kept. A piece's backward work computes every other value
-that it needs again, from those. A backward operation goes to the piece whose values it reads.
+What crosses a cut is a checkpoint, and is kept. A piece's backward work computes again, from those,
+each residual that is not `kept`. A backward operation goes to the piece whose values it reads.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine.cutting import Cuts
 from optx_safe._engine.forward import Forward
+from optx_safe._engine.gradient import gradient_bytes
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Op, Program, Var, closed, free_variables
 from optx_safe._ir.pruning import can_run_again, part
 from optx_safe._ir.rules import rule_of
 
+Kept = frozenset[Var]  # Residuals.
 _SPREAD = 16  # A cotangent that is made from others this many times smaller is made again.
 
 
@@ -28,6 +30,7 @@ class Stage(NamedTuple):
     terms: Sequence[tuple[Var, Var]]  # Weights, each with one of the `writes` that adds to it.
     piece: int
     is_constant: bool = False  # Whether it gives the same for all micro-batches.
+    ops: Sequence[Op] = ()  # Those of the gradient for which the program's stand.
 
     @property
     def stack(self) -> Op | None:
@@ -43,10 +46,12 @@ class Pieces:
         checkpoints: The activations that are kept, each with the piece that makes it.
     """
 
-    def __init__(self, forward: Forward, cuts: Cuts, fingerprints: Fingerprints) -> None:
+    def __init__(self, forward: Forward, cuts: Collection[Var], fingerprints: Fingerprints) -> None:
         self.forward, self.gradient = forward, forward.gradient
         self._program, self._fingerprints = self.gradient.program, fingerprints
-        self.ops = [forward.ops[start:end] for start, end in itertools.pairwise(cuts)]
+        self.ops = [
+            forward.ops[start:end] for start, end in itertools.pairwise(forward.positions(cuts))
+        ]
         self.last = len(self.ops) - 1
         self._keys = {var for op in forward.keys for var in op.outputs}
         self._made_once = {
@@ -63,34 +68,59 @@ class Pieces:
         for piece, ops in enumerate(self.ops):
             for op in ops:
                 for var in op.outputs:
-                    if self._used_in[var][-1] > piece or op.is_stack or var in self._made_once:
+                    is_fixed = var in self._made_once or var.is_on_the_host
+                    is_stacked = op.is_stack or var in self.gradient.kept
+                    if self._used_in[var][-1] > piece or is_fixed or is_stacked:
                         self.checkpoints[var] = piece
 
         self._places: dict[Var, int] = {}  # Of the cotangents that may be kept.
         self._backward: list[list[Op]] = [[] for _ in self.ops]
         self._place_backward_ops()
-        self.forward_stages = functools.cache(self._forward_stages)
-        self.backward_stages = functools.cache(self._backward_stages)
+        self._made_in = [frozenset(var for op in ops for var in op.outputs) for ops in self.ops]
+        self._forward_stages = functools.cache(self._new_forward_stages)
+        self._backward_stages = functools.cache(self._new_backward_stages)
+
+    def forward_stages(self, piece: int, is_first_run: bool, kept: Kept) -> list[Stage]:
+        """Only the first run has effects."""
+        return self._forward_stages(piece, is_first_run, kept & self._made_in[piece])
+
+    def backward_stages(self, piece: int, is_first_run: bool, kept: Kept) -> list[Stage]:
+        """The first run of the last piece is also its forward run."""
+        return self._backward_stages(piece, is_first_run, kept & self._made_in[piece])
+
+    def residuals(self, stage: Stage) -> list[Var]:
+        """The values of its piece that a backward stage computes again."""
+        return [var for op in stage.ops for var in op.outputs if var in self._made_in[stage.piece]]
 
     def users(self, weight: Var) -> list[int]:
         return sorted(set(self._used_in.get(weight, ())))
 
+    def in_groups(self, groups: int | None) -> list[range]:
+        """So many runs of pieces with about equal gradients, or else one for each piece."""
+        starts = range(len(self.ops))
+        if groups is not None:
+            sizes = [0] * len(self.ops)
+            for weight in self.gradient.terms:
+                sizes[min(self.users(weight), default=0)] += gradient_bytes(weight)
+            before = [0, *itertools.accumulate(sizes)]
+            even = {bisect.bisect_left(before, before[-1] * i / groups) for i in range(groups)}
+            starts = sorted(even.intersection(starts))
+        return [*itertools.starmap(range, itertools.pairwise([*starts, len(self.ops)]))]
+
     def key_stages(self) -> list[Stage]:
         return self._stages(part(self._program, sorted(self._keys)), 0) if self._keys else []
 
-    def _forward_stages(self, piece: int, is_first_run: bool) -> list[Stage]:
-        """Only the first run has effects."""
-        ops = self.ops[piece]
-        own = {var for op in ops for var in op.outputs}
+    def _new_forward_stages(self, piece: int, is_first_run: bool, kept: Kept) -> list[Stage]:
+        ops, own = self.ops[piece], self._made_in[piece]
         if not is_first_run:
             own -= self._made_once
         wanted = [var for var in sorted(own) if var in self.checkpoints or self._is_result(var)]
+        wanted += sorted(kept.difference(wanted))
         effects = [op for op in ops if op.has_effects and is_first_run]
         is_known = self._known(lambda var: var in self.checkpoints and var not in own)
         return self._stages(part(self._program, wanted, is_known, effects), piece)
 
-    def _backward_stages(self, piece: int, is_first_run: bool) -> list[Stage]:
-        """The first run of the last piece is also its forward run."""
+    def _new_backward_stages(self, piece: int, is_first_run: bool, kept: Kept) -> list[Stage]:
         ops = list(self._backward[piece])
         if piece == self.last and is_first_run:
             ops += self.ops[piece]
@@ -101,7 +131,7 @@ class Pieces:
         def is_kept(var: Var) -> bool:
             if var in own:
                 return var in self._made_once and not is_first_run
-            return var in self.checkpoints or var in self._places
+            return var in self.checkpoints or var in self._places or var in kept
 
         return self._stages(part(self._program, wanted, self._known(is_kept), effects), piece)
 
@@ -229,4 +259,4 @@ class Pieces:
         program = closed(ops, writes)
         terms = [(weight, var) for var in writes for weight in self._weights_of.get(var, ())]
         shared = self._fingerprints.shared(program)
-        return Stage(shared, program.inputs, writes, terms, piece, is_constant)
+        return Stage(shared, program.inputs, writes, terms, piece, is_constant, ops)

@@ -1,4 +1,4 @@
-"""Writing the tasks of a whole step, for one choice of how to run it.
+"""Writing the tasks of a whole step, as some `Decisions` say. Nothing is decided here.
 
 The forward tasks leave the checkpoints. Each pass then runs the backward tasks, and gives a leaf
 its job as soon as its gradient is complete. The schedule is a program like any other: plain data,
@@ -8,19 +8,17 @@ which the cost model counts, `evaluation` runs and the report shows.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from optx_safe._engine import passes, rows
-from optx_safe._engine.layers import LayerLoop
+from optx_safe._engine import passes
+from optx_safe._engine.decisions import Decisions
+from optx_safe._engine.layers import HeldLayers, LayerLoop
 from optx_safe._engine.micro_batches import Batching, Scope
 from optx_safe._engine.pieces import Pieces, Stage
 from optx_safe._engine.update import Job, Update
-from optx_safe._ir import tiling
 from optx_safe._ir.building import Builder, task_op
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Program, Task, Var, closed, once_for_each_program
 
 Unit = Sequence[Stage]  # The stages of one task.
-# A leaf is stepped in blocks if it has at least so many weights, and this share of them all.
-_LARGE, _LARGE_SHARE = 2**20, 1 / 64
 _NOT_BY_ROWS = "it is stepped whole, since the optimizer does not treat each layer alone"
 _NO_ROWS = "all layers of the stack share it"
 
@@ -36,65 +34,60 @@ class Step(NamedTuple):
     fingerprints: Fingerprints
 
 
-class Choice(NamedTuple):
-    pieces: Pieces
-    # Runs of pieces. Each takes one micro-batch at a time, and keeps only what enters it for all.
-    groups: Sequence[range]
-    # The gradients of this piece and of all later ones are held, so that later passes skip them.
-    first_held: int
-    tiles: tiling.Sizes | None
-    steps_in_blocks: bool = True  # A large leaf's step then needs less memory, and more time.
-
-
 class Schedule(NamedTuple):
     """The outputs of the program are those of the update, and then the leaves of `aux`."""
 
     program: Program
-    choice: Choice
+    decisions: Decisions
+    pieces: Pieces
+    groups: Sequence[range]
     # The weights that get a term from a stack, each with the reason if its whole gradient is held.
     in_stacks: Mapping[Var, str | None]
-    whole: Sequence[tiling.Whole]
+    gradients: Collection[Var]  # Those that jobs read whole.
+    has_one_backward_pass: bool
 
 
-def schedule_of(step: Step, choice: Choice) -> Schedule:
-    writer = _Writer(step, choice)
-    program, whole = passes.finished(writer.program(), choice.tiles)
-    return Schedule(closed(program.ops, program.outputs), choice, writer.in_stacks, whole)
-
-
-def held_weights(choice: Choice) -> set[Var]:
-    """Those of the pieces that later passes skip."""
-    pieces = choice.pieces
-    held = range(choice.first_held, pieces.last + 1)
-    stages = [stage for piece in held for stage in pieces.backward_stages(piece, True)]
-    return set(_weights_with_terms(stages))
+def schedule_of(step: Step, decisions: Decisions, pieces: Pieces) -> Schedule:
+    writer = _Writer(step, decisions, pieces)
+    program = passes.pruned(writer.program())
+    program = closed(program.ops, program.outputs)
+    found = writer.groups, writer.in_stacks, writer.gradients, writer.has_one_backward_pass
+    return Schedule(program, decisions, pieces, *found)
 
 
 class _Writer:
-    def __init__(self, step: Step, choice: Choice) -> None:
-        self._step, self._choice = step, choice
-        self._update = step.update(choice.first_held == 0)
-        self._pieces, self._gradient = choice.pieces, choice.pieces.gradient
+    def __init__(self, step: Step, decisions: Decisions, pieces: Pieces) -> None:
+        self._step, self._kept = step, decisions.kept
+        self._pieces, self._gradient = pieces, pieces.gradient
+        self.groups = pieces.in_groups(decisions.groups)
+        self._first_held = len(pieces.ops) if decisions.first_held is None else decisions.first_held
+        if len(self.groups) == 1:
+            self._first_held = 0
+        self._held_layers = decisions.held_layers
+        self._held_in: dict[frozenset[Var], HeldLayers] = {}  # By the terms of a stack.
+        self._update = step.update(self._first_held == 0)
+        self.has_one_backward_pass = self._first_held == 0 or self._update.passes == 1
         self._scope = Scope(step.batching, step.fingerprints)
         for var, for_all in step.batched.items():
             self._scope.bind(var, for_all, is_batched=True)
-        self._all_weights = sum(var.size for var in self._gradient.weights)
         self._shared_passes = 0  # For how many the shared values have been computed.
         self.in_stacks: dict[Var, str | None] = {}
+        self.gradients: set[Var] = set()
 
     def program(self) -> Program:
         scope, pieces, update = self._scope, self._pieces, self._update
         for stage in pieces.key_stages():
             self._run([stage], ())
-        for group in self._choice.groups[:-1]:
-            stages = [stage for piece in group for stage in pieces.forward_stages(piece, True)]
+        for group in self.groups[:-1]:
+            stages = [x for piece in group for x in pieces.forward_stages(piece, True, self._kept)]
             for unit in _units(stages, group):
                 self._run(unit, ())
 
         units = self._backward_units(is_first_run=True)
         self._pass(0, units, self._gradient.terms)
-        held = held_weights(self._choice)
-        held.update(weight for weight in self._gradient.terms if weight.size <= SMALL)
+        held = {weight for weight in self._gradient.terms if weight.size <= SMALL}
+        for unit in units:
+            held.update(_weights_with_terms([x for x in unit if self._is_held(x)]))
         # The gradients that the first pass finished last are still there.
         last = next((unit for unit in reversed(units) if _weights_with_terms(unit)), ())
         if last and not last[0].stack:
@@ -107,14 +100,14 @@ class _Writer:
         return closed(scope.ops, outputs)
 
     def _backward_units(self, is_first_run: bool) -> list[Unit]:
-        pieces, units = self._pieces, []
-        for group in reversed(self._choice.groups):
-            if not is_first_run and group[0] >= self._choice.first_held:
+        pieces, kept, units = self._pieces, self._kept, []
+        for group in reversed(self.groups):
+            if not is_first_run and group[0] >= self._first_held:
                 continue
-            has_run = not (is_first_run and pieces.last in group)
-            stages = [x for piece in group[:-1] for x in pieces.forward_stages(piece, not has_run)]
+            is_new = is_first_run and pieces.last in group
+            stages = [x for piece in group[:-1] for x in pieces.forward_stages(piece, is_new, kept)]
             for piece in reversed(group):
-                stages += pieces.backward_stages(piece, is_first_run)
+                stages += pieces.backward_stages(piece, is_first_run, kept)
             units += _units(stages, group)
         return units
 
@@ -159,23 +152,31 @@ class _Writer:
     ) -> list[Var]:
         """Returns those of the `due` weights whose jobs are still to be run."""
         scope, start = self._scope, len(self._scope.ops)
-        if len(unit) == 1 and (stack := unit[0].stack):
-            last_turn = None
-            if len(stack.bodies) > 1:
-                other = LayerLoop(scope.copy(), unit[0], summed, body_number=1)
-                self._finish_by_layer(other, number, due)
-                last_turn = other.close(None)
-            loop = LayerLoop(scope, unit[0], summed, body_number=0)
-            due = self._finish_by_layer(loop, number, due)
-            loop.close(last_turn)
+        if len(unit) == 1 and unit[0].stack:
+            loop = LayerLoop(scope, unit[0], summed, self._held_layers_of(unit[0]))
+            if not self._is_held(unit[0]):
+                due = self._finish_by_layer(loop, number, due)
+            loop.close()
             for weight in filter(summed.__contains__, _weights_with_terms(unit)):
-                reason = _NOT_BY_ROWS if weight in due else None
+                reason = _NOT_BY_ROWS if weight in due and not self._is_held(unit[0]) else None
                 reason = reason if loop.has_rows_of(weight) else _NO_ROWS
                 self.in_stacks[weight] = self.in_stacks.get(weight) or reason
         else:
             scope.run(unit, summed)
         scope.make_a_task(start, Task(unit[-1].piece, is_group=len(unit) > 1))
         return list(due)
+
+    def _is_held(self, stage: Stage) -> bool:
+        return stage.piece >= self._first_held
+
+    def _held_layers_of(self, stage: Stage) -> HeldLayers | None:
+        loop = stage.stack and stage.stack.loop
+        if not (loop and stage.terms and stage.piece == self._first_held - 1):
+            return None
+        if loop.split is not None or not 0 < self._held_layers < loop.turns:
+            return None
+        terms = frozenset(term for _, term in stage.terms)
+        return self._held_in.setdefault(terms, HeldLayers(self._held_layers))
 
     def _finish_by_layer(self, loop: LayerLoop, number: int, due: Sequence[Var]) -> list[Var]:
         """Returns the weights whose jobs cannot run inside the loop."""
@@ -205,10 +206,7 @@ class _Writer:
             position = job.reads.index(gradient)
             reads[position] = self._scope.sums[weight]
             program = _taking(program, position, reads[position].aval)
-            is_large = weight.size >= max(_LARGE, _LARGE_SHARE * self._all_weights)
-            # On a mesh, a block of rows could be on other devices.
-            if self._choice.steps_in_blocks and is_large and weight.aval.sharding.mesh.size <= 1:
-                program = rows.in_blocks(program, rows.Access.of(job, gradient))
+            self.gradients.add(reads[position])
         self._run_a_job(job, program, reads)
 
     def _run_a_job(self, job: Job, program: Program, reads: Sequence[Var]) -> None:

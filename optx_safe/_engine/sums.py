@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import widened
 from optx_safe._ir.building import is_zeros
-from optx_safe._ir.loops import In, Out, body_of, with_body
+from optx_safe._ir.loops import In, Out, bodies_of, with_body
 from optx_safe._ir.program import Op, Program, Rows, Var
 from optx_safe._ir.rewriting import in_order
 
@@ -53,7 +53,13 @@ def _looking_up(scatter: Op, addition: Op, program: Program) -> list[Op]:
     if scatter.name != "scatter-add":
         return []
     (table, indices, rows), (total, _, *weighing) = scatter.inputs, addition.inputs
-    if not (is_zeros(table, program) and table.aval == total.aval):
+    # A constant's type may lack the mesh. Only on an explicit one does that matter.
+    like = (
+        table.aval
+        if table.aval.sharding.mesh.explicit_axes
+        else table.aval.update(sharding=total.aval.sharding)
+    )
+    if not (is_zeros(table, program) and like == total.aval):
         return []
     weighing_op = Op("mul", [rows, *weighing], [rows.fresh()], function=_weighed)
     inputs = [total, indices, *weighing_op.outputs]
@@ -66,15 +72,18 @@ def _looking_up(scatter: Op, addition: Op, program: Program) -> list[Op]:
 def _looping(loop: Op, addition: Op, program: Program) -> list[Op]:
     """The term of a scan over layers has a row from each turn."""
     total, term, *weighing = addition.inputs
-    if not loop.loop or len(loop.bodies) > 1 or loop.has_effects:
+    if not loop.loop or loop.has_effects:
         return []
-    body = body_of(loop)
     position = loop.outputs.index(term)
-    out = body.outs[position]
-    if not isinstance(out.how, Rows) or out.overwrites or total in program.reached(loop.outputs):
+    how = loop.loop.writes[position]
+    if not isinstance(how, Rows) or position in loop.overwrites:
         return []
-    rows = In(total, out.inner.with_dtype(total.dtype), out.how)
-    body.ins.append(rows)
-    body.ops.append(accumulation(rows.inner, out.inner, weighing, rows.inner.fresh()))
-    body.outs[position] = Out(addition.outputs[0], body.ops[-1].outputs[0], out.how, rows)
-    return [with_body(loop, body)]
+    if total in program.reached(loop.outputs):
+        return []
+    bodies = bodies_of(loop)
+    for ins, ops, outs in bodies:
+        i = [out.outer for out in outs].index(term)
+        ins.append(In(total, outs[i].inner.with_dtype(total.dtype), how))
+        ops.append(accumulation(ins[-1].inner, outs[i].inner, weighing, ins[-1].inner.fresh()))
+        outs[i] = Out(addition.outputs[0], ops[-1].outputs[0], how, ins[-1])
+    return [with_body(loop, *bodies)]

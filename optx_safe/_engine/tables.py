@@ -6,6 +6,7 @@ logits is computed again, from the small values that are kept.
 """
 
 import math
+from typing import NamedTuple
 
 from optx_safe._base.dtypes import widened
 from optx_safe._engine.gradient import Gradient, marker
@@ -16,12 +17,18 @@ from optx_safe._ir.rewriting import in_order
 from optx_safe._ir.row_loops import Turn, loop_by_rows, step_for
 from optx_safe._ir.slicing import Axis, Slicing
 
-_FEWEST_BLOCKS = 32  # A CPU stores several float32 copies of a block to try its update.
 _KEPT_SHARE = 1 / 16  # Of the table. A smaller value of all micro-batches is simply kept.
 
 
-def in_blocks(gradient: Gradient, table: Var, axis: int, count: int, tile: int) -> Gradient:
-    """Unless a term needs something large whole. No value of a block has more than `tile`."""
+class Table(NamedTuple):
+    weight: Var
+    axis: int
+    blocks: int
+
+
+def in_blocks(gradient: Gradient, which: Table, count: int) -> Gradient:
+    """Unless a term needs something large whole."""
+    table, axis, blocks = which
     program, length = gradient.program, table.shape[axis]
     small = int(_KEPT_SHARE * table.size) // count
 
@@ -44,7 +51,7 @@ def in_blocks(gradient: Gradient, table: Var, axis: int, count: int, tile: int) 
     for var, axes in trial.reads.items():
         if is_large(var) and (var in program.makers or None in axes):
             return gradient
-    step = step_for(length, min(math.ceil(length / _FEWEST_BLOCKS), tile // trial.largest_row))
+    step = step_for(length, math.ceil(length / blocks))
 
     # Left to itself, the loop would have the whole of the last piece computed again for these.
     kept = {var: marker("kept", var) for var in trial.reads if var in program.makers}

@@ -130,7 +130,9 @@ class CallByCall:
             for call, function, replaced in calls:
                 results = function(*read(call.inputs, values))
                 # On a CPU, calls that wait in the queue take memory.
-                if call.kind.may_raise or setting.platform == "cpu":
+                if call.kind.may_raise or (
+                    setting.platform == "cpu" and call is not self.calls[-1]
+                ):
                     jax.block_until_ready(results)
                 values.update(zip(call.outputs, results, strict=True))
                 for var in replaced:

@@ -31,8 +31,8 @@ def platform_of_arrays(arrays: Iterable[Any]) -> str:
     """Where JAX would run a call on them. They may be shapes."""
     device = jax.default_device.value or jax.default_backend()
     for array in arrays:
-        sharding = getattr(array, "sharding", None)
-        if getattr(array, "committed", True) and isinstance(sharding, jax.sharding.Sharding):
+        sharding = getattr(array, "committed", True) and getattr(array, "sharding", None)
+        if isinstance(sharding, jax.sharding.Sharding):
             with contextlib.suppress(ValueError):  # An abstract mesh has no devices.
                 device = next(iter(sharding.device_set))
                 break
@@ -62,6 +62,12 @@ def is_tuned(cond: Op) -> bool:
 
 def depends_on_the_platform(op: Op) -> bool:
     return bool(op.params.get("branches_platforms"))
+
+
+def only_branch(cond: Op) -> Program | None:
+    """The default one, if all others are for the inside of a Pallas kernel, as in `jnp.diag`."""
+    others = {name for names in cond.params.get("branches_platforms") or () for name in names or ()}
+    return branch_for(cond, "") if others == {"mosaic"} else None
 
 
 def branch_for(cond: Op, platform: str) -> Program | None:

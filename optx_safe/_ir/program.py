@@ -61,6 +61,10 @@ class Var:
     def memory_space(self) -> MemorySpace:
         return getattr(self.aval, "memory_space", jax.memory.Space.Device)
 
+    @property
+    def is_on_the_host(self) -> bool:
+        return self.memory_space == jax.memory.Space.Host
+
     def is_sharded(self, axis: int) -> bool:
         """On an explicit mesh. The types of an automatic mesh do not say."""
         spec = self.aval.sharding.spec
@@ -95,24 +99,39 @@ class Rows(NamedTuple):
     drops_axis: bool = False  # As a scan does, with its one row.
     # The axis may be several flattened into one. Each of `outer` runs then gives its own rows.
     outer: int = 1
+    only_in: int | None = None  # The one part of the loop for whose turns the array has rows.
 
 
 SCANNED = Rows(0, drops_axis=True)
+
+
+def takes_part(how: "Rows | Reduction | None", part: int) -> bool:
+    """Whether this part of a loop reads or writes an array."""
+    return not isinstance(how, Rows) or how.only_in in (None, part)
 
 
 class Loop(NamedTuple):
     """How an operation repeats its body. Layers, micro-batches and tiles are all loops.
 
     An output may overwrite an input (`Op.overwrites`), and is then carried from turn to turn.
-    If the operation has a second body, that one runs a further turn, on the rows that are left.
+    If the operation has a second body, that one runs a second part: the last and shorter tile, or
+    layers that keep other residuals. A body ignores its ports for the other part's arrays.
     """
 
-    turns: int
+    turns: int  # Of both parts.
     reads: tuple[Rows | None, ...]  # For each input. `None` is the whole of it.
     writes: tuple[Rows | Reduction | None, ...]  # For each output. `None` is a carry.
     reverse: bool = False
     unroll: int = 1  # The turns that are compiled as one. 0 stands for all.
     is_stack: bool = False  # Whether each turn has its own rows of the weights, as a layer has.
+    split: int | None = None  # The first turn of the second part.
+
+    @property
+    def parts(self) -> list[range]:
+        """The numbers of each body's turns."""
+        if self.split is None:
+            return [range(self.turns)]
+        return [range(self.split), range(self.split, self.turns)]
 
 
 class Task(NamedTuple):

@@ -11,6 +11,11 @@ from optx_safe._ir.rewriting import mapped_bodies
 _RECOMPUTED = "rematted_computation"  # JAX's name for it, in a profile.
 
 
+def is_recomputed(op: Op) -> bool:
+    """The backward half of a checkpoint has such operations, and then those of the gradient."""
+    return _RECOMPUTED in str(op.scope)
+
+
 def without_replays(program: Program) -> Program:
     """Has what a `jax.checkpoint` would compute again read from where it was first computed."""
     if not any(op.is_replay for op in program.ops):
@@ -41,7 +46,7 @@ def without_replayed_prints(program: Program) -> Program:
     for op in program.ops:
         if not op.has_effects:
             ops.append(op)
-        elif _RECOMPUTED not in str(op.scope) or op.touches_a_ref:
+        elif not is_recomputed(op) or op.touches_a_ref:
             ops.append(mapped_bodies(op, without_replayed_prints))
         elif op.outputs:
             ops.append(pruned_op(op, op.outputs, with_effects=False))

@@ -10,6 +10,7 @@ from jax import lax
 from optx_safe._ir import contexts
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.evaluation import evaluate
+from optx_safe._ir.platforms import only_branch
 from optx_safe._ir.program import Op, Program, Var, closed, once_for_each_program
 from optx_safe._ir.rules import body_params, rule_of
 
@@ -120,6 +121,8 @@ def with_jits_opened(program: Program) -> Program:
 
 class _Flattener(Inliner):
     def expand(self, op: Op) -> Sequence[Var]:
+        if body := only_branch(op):
+            return self.inline(body, op.inputs[1:], op)
         if rule_of(op).control in _FLATTENED_INSIDE:
             op = mapped_bodies(op, flattened)
         elif rule_of(op).is_pairwise and len({var.shape for var in op.inputs}) > 1:
@@ -137,7 +140,7 @@ def flattened(program: Program) -> Program:
 
 def _can_flatten(op: Op) -> bool:
     if rule_of(op).control in _FLATTENED_INSIDE:
-        return any(flattened(body) is not body for body in op.bodies)
+        return bool(only_branch(op)) or any(flattened(body) is not body for body in op.bodies)
     return is_call(op) or (rule_of(op).is_pairwise and len({var.shape for var in op.inputs}) > 1)
 
 

@@ -65,16 +65,10 @@ class Turn(Tile):
 def loop_by_rows(slicing: Slicing, step: int, write: Callable[[Turn], Body]) -> Op:
     """`write` is called a second time if rows are left over, for a last and shorter turn."""
     turns, rest = divmod(slicing.length, step)
-    op = loop_op(turns, write(Turn(slicing, step)))
-    if not rest:
-        return op
-    other = loop_op(turns, write(Turn(slicing, step, rest)))
-    assert op.loop is not None and other.loop is not None
-    (body,) = other.bodies
-    # The two may list their inputs in different orders.
-    inner = dict(zip(zip(other.inputs, other.loop.reads, strict=True), body.inputs, strict=True))
-    inputs = [inner[port] for port in zip(op.inputs, op.loop.reads, strict=True)]
-    return op.replace(bodies=[*op.bodies, Program(inputs, body.ops, body.outputs)])
+    bodies = [write(Turn(slicing, step))]
+    if rest:
+        bodies.append(write(Turn(slicing, step, rest)))
+    return loop_op(turns + bool(rest), *bodies)
 
 
 def step_for(length: int, most: int) -> int:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from optx_safe._ir import axes
-from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.program import Op, Program, Reduction
+from optx_safe._ir.targets import target_of
 
 Params = Mapping[str, Any]
 _RAGGED_COPIES = 3  # As many as the compilers were seen to hold at once.
@@ -112,16 +112,23 @@ def _a_copy_of_each(op: Op) -> int:
 def _rows_for_each_group(op: Op) -> int:
     """XLA makes a dense product of it, with a masked copy of the rows for each group."""
     arrays = [var for var in (*op.inputs[:2], *op.outputs) if len(var.shape) == 2]
-    widest = 4 if platform_of(op.inputs) == "cpu" else op.outputs[0].dtype.itemsize
+    widest = 4 if target_of(op.inputs).widens_products else op.outputs[0].dtype.itemsize
     return _RAGGED_COPIES * op.inputs[2].size * widest * sum(var.size for var in arrays)
 
 
 def _indices_of_windows(op: Op) -> int:
     """XLA finds each window's winner with an index for each axis, and then scatters to those."""
     windows, operand = op.inputs
-    # A CPU also stores the indices of all elements.
-    elements = operand.size if platform_of(op.inputs) == "cpu" else 0
+    elements = operand.size if target_of(op.inputs).stores_indices else 0
     return 4 * len(operand.shape) * (2 * windows.size + elements)
+
+
+def _words_for_each_element(words: int) -> Callable[[Op], int]:
+    def scratch(op: Op) -> int:
+        size = max(var.size for var in (*op.inputs, *op.outputs))
+        return 4 * words * size if target_of(op.inputs).stores_indices else 0
+
+    return scratch
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
@@ -183,13 +190,15 @@ _RULES: dict[str, Rule] = {
     "gather": Rule(axes.gather, resized=_slice_sizes),
     **_each("scatter scatter-sub scatter-mul scatter-max scatter-min", Rule(axes.scatter)),
     "scatter-add": Rule(axes.scatter, is_sum=True, passes_sums_on=True),
+    "random_bits": Rule(scratch=_words_for_each_element(3)),
     # Reductions.
     "reduce_sum": _reducing("sum"),
     "reduce_max": _reducing("max"),
     "reduce_min": _reducing("min"),
     "reduce_and": _reducing("and"),
     "reduce_or": _reducing("or"),
-    **_each("reduce_prod reduce_xor argmax argmin", _reducing(None)),
+    **_each("reduce_prod reduce_xor", _reducing(None)),
+    **_each("argmax argmin", _reducing(None)._replace(scratch=_words_for_each_element(1))),
     "reduce": Rule(axes.dropping("dimensions"), reduces=True),
     "reduce_window_sum": _WINDOWS._replace(is_sum=True),
     **_each("reduce_window_max reduce_window_min", _WINDOWS),
@@ -224,5 +233,5 @@ _RULES: dict[str, Rule] = {
     "with_refs": Rule(control="sealed"),
     "task": Rule(control="task"),
     **_each("zeros result term kept rounding", _ELEMENTWISE),
-    "accumulate": Rule(axes.elementwise),
+    **_each("accumulate copy_of_rows", Rule(axes.elementwise)),
 }

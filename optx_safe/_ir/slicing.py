@@ -14,7 +14,7 @@ import numpy as np
 
 from optx_safe._base.dtypes import INT32
 from optx_safe._ir import indices
-from optx_safe._ir.building import Builder, constant
+from optx_safe._ir.building import Builder, constant, is_zeros
 from optx_safe._ir.program import Op, Program, Reduction, Rows, Var
 from optx_safe._ir.rewriting import with_bodies
 from optx_safe._ir.rules import reduction_of, rule_of
@@ -78,14 +78,19 @@ class Slicing:
         return self.axes.get(var) or self.reductions[var]
 
     def follow(
-        self, start: Mapping[Var, Axis], takes: Callable[[Op], bool] = lambda _: True
+        self,
+        start: Mapping[Var, Axis],
+        takes: Callable[[Op], bool] = lambda _: True,
+        is_given: bool = False,
     ) -> "Slicing":
-        """From inputs of the program, or from the outputs of one operation."""
+        """The operation that makes the `start` is followed too, unless that `is_given`."""
         self.axes.update(start)
         late: set[Var] = set()  # Known only when the loop has ended.
         for op in self.program.ops:
             given = {i: self.axes[var] for i, var in enumerate(op.inputs) if var in self.axes}
             wanted = {i: start[var] for i, var in enumerate(op.outputs) if var in start}
+            if wanted and is_given:
+                continue
             # An effect that the loop had to wait for could overtake an earlier one.
             must_wait = not late.isdisjoint(op.inputs) or (op.has_effects and bool(self.followed))
             if not (given or wanted or must_wait):
@@ -117,7 +122,9 @@ class Slicing:
         elif op.name == "reshape":
             way = self._through_a_reshape(op, given.get(0), wanted.get(0))
         else:
-            way = _by_signature(op, given, wanted) or _along_the_indices(op, given, wanted)
+            way = _by_signature(op, given, wanted, self._reduction_of(op)) or _along_the_indices(
+                op, given, wanted
+            )
         if way is None or any(way.inputs[i] != axis for i, axis in given.items()):
             return None
         for var, axis in zip((*op.inputs, *op.outputs), (*way.inputs, *way.outputs), strict=True):
@@ -150,6 +157,13 @@ class Slicing:
 
         return self.program.live(needed, self.program.effects, narrowed=outside)
 
+    def _reduction_of(self, op: Op) -> Reduction | None:
+        """The gradient of a lookup into a small table is a sum over its indices."""
+        if op.name == "scatter-add" and is_zeros(op.inputs[0], self.program):
+            table, _, rows = op.inputs
+            return "sum" if self.is_large(rows) and not self.is_large(table) else None
+        return reduction_of(op)
+
     def _is_handed_out(self, var: Var, wanted: Collection[Var]) -> bool:
         if var in self.reductions:
             return True
@@ -160,9 +174,9 @@ class Slicing:
         if op.params.get("dimensions") is not None:
             return None
         if given is not None:
-            wanted = _after_a_reshape(source, given, result, self.length)
+            wanted = after_a_reshape(source, given, result, self.length)
         elif wanted is not None:
-            given = _after_a_reshape(result, wanted, source, self.length)
+            given = after_a_reshape(result, wanted, source, self.length)
         return Way([given], [wanted]) if given and wanted else None
 
     def _through_branches(
@@ -201,7 +215,9 @@ class Slicing:
         return Way([inputs.get(i) for i in range(len(op.inputs))], hows, branches)
 
 
-def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis]) -> Way | None:
+def _by_signature(
+    op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis], reduction: Reduction | None
+) -> Way | None:
     signature = rule_of(op).signature(op)
     side, known = (signature.inputs, given) if given else (signature.outputs, wanted)
     position, axis = next(iter(known.items()))
@@ -213,7 +229,7 @@ def _by_signature(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, Axis])
         return axis._replace(position=labels.index(label)) if label in labels else None
 
     outputs: list[Axis | Reduction | None] = [
-        find(list(labels)) or reduction_of(op) for labels in signature.outputs
+        find(list(labels)) or reduction for labels in signature.outputs
     ]
     if None in outputs:
         return None
@@ -230,7 +246,7 @@ def _along_the_indices(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, A
     return Way([axis, None], ["sum"], shifts_indices=True) if given else None
 
 
-def _after_a_reshape(source: Var, axis: Axis, result: Var, length: int) -> Axis | None:
+def after_a_reshape(source: Var, axis: Axis, result: Var, length: int) -> Axis | None:
     before = math.prod(source.shape[: axis.position]) * axis.outer
     for position, size in enumerate(result.shape):
         outer, remainder = divmod(before, max(math.prod(result.shape[:position]), 1))
@@ -252,12 +268,6 @@ class Tile(Builder):
         self._tiles: dict[tuple[Var, Axis | Reduction | None], Var] = {}
         self.reads: dict[Var, dict[Axis | None, Var]] = {}
         self.outside: list[Op] = []
-
-    @property
-    def largest_row(self) -> int:
-        """The most elements that any value has for each row."""
-        sliced = [var for var, how in self._tiles if isinstance(how, Axis)]
-        return max(var.size for var in sliced) // self.slicing.length
 
     def give(self, var: Var, axis: Axis, tile: Var) -> None:
         self._tiles[var, axis] = tile

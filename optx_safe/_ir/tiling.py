@@ -14,11 +14,10 @@ from optx_safe._ir.loops import Body
 from optx_safe._ir.program import Op, Program, Var, closed
 from optx_safe._ir.row_loops import Turn, layouts_after, step_for, with_a_loop
 from optx_safe._ir.rules import rule_of
-from optx_safe._ir.slicing import Axis, Slicing
+from optx_safe._ir.slicing import Axis, Slicing, after_a_reshape
 
-# Each turn reads and writes the loop's sums. A tile has at least this share of their elements,
-# or that traffic would take longer than the turn's arithmetic.
-_SHARE_OF_SUMS = 1 / 8
+# Elements. A value with no more costs little, and a loop for it would take time to compile.
+SMALLEST = 2**23
 
 
 class Sizes(NamedTuple):
@@ -93,11 +92,17 @@ def _slicings(program: Program, start: Op, is_large: Callable[[Var], bool]) -> I
         return not rule_of(op).flops(op) or any(map(is_large, op.inputs))
 
     (var,) = start.outputs
-    for position, length in enumerate(var.shape):
-        if length > 1:
-            slicing = Slicing(program, length, is_large)
-            if slicing.way(start, {}, {0: Axis(position)}):
-                yield slicing.follow({var: Axis(position)}, takes)
+    ways: list[tuple[int, Axis | None]] = [
+        (length, Axis(position)) for position, length in enumerate(var.shape)
+    ]
+    # A product on flattened rows is split again by a reshape, of whose axes one must do.
+    for view in (op.outputs[0] for op in layouts_after(var, program) if op.name == "reshape"):
+        for position, length in enumerate(view.shape):
+            ways.append((length, after_a_reshape(view, Axis(position), var, max(length, 1))))
+    for length, axis in dict.fromkeys(ways):
+        slicing = Slicing(program, length, is_large)
+        if length > 1 and axis and slicing.way(start, {}, {0: axis}):
+            yield slicing.follow({var: axis}, takes)
 
 
 def _spares_its_start(slicing: Slicing, start: Op) -> bool:
@@ -124,9 +129,8 @@ def _drawbacks(slicing: Slicing) -> tuple[int, int, int]:
 
 
 def _in_tiles(slicing: Slicing, sizes: Sizes) -> Program:
-    sums = sum(var.size for var in slicing.reductions)
     row = max(var.size for var in slicing.axes) // slicing.length
-    size = step_for(slicing.length, max(sizes.tile, int(_SHARE_OF_SUMS * sums)) // row)
+    size = step_for(slicing.length, sizes.tile // row)
 
     def finished(body: Body) -> Body:
         if size > 1:

@@ -11,8 +11,8 @@ from jax import lax
 
 from optx_safe._base.dtypes import Dtype
 from optx_safe._ir import contexts, fences
-from optx_safe._ir.platforms import platform_of
-from optx_safe._ir.program import Op, Reduction, Rows, Var
+from optx_safe._ir.program import Op, Reduction, Rows, Var, takes_part
+from optx_safe._ir.targets import widens_to_slice
 from optx_safe._ir.zeros import zeros_of
 
 Arrays = Sequence[Any]
@@ -53,18 +53,24 @@ def run_loop(
             inputs[i] = _sliceable(inputs[i], op.inputs[i])
     carried = {position: output for output, position in op.overwrites.items()}
 
-    def turn(state: Arrays, inputs: Arrays, number: Any, which: int = 0) -> Arrays:
-        arguments, body = [], bodies[which]
-        for i, (var, rows) in enumerate(zip(op.bodies[which].inputs, loop.reads, strict=True)):
+    def turn(part: int, state: Arrays, inputs: Arrays, number: Any) -> Arrays:
+        def row(how: Rows | Reduction | None) -> Any:
+            is_own = isinstance(how, Rows) and how.only_in
+            return number - loop.parts[part].start if is_own else number
+
+        arguments = []
+        for i, (var, rows) in enumerate(zip(op.bodies[part].inputs, loop.reads, strict=True)):
             array = state[carried[i]] if i in carried else inputs[i]
             if rows is not None and var.is_ref:
                 array = jax.new_ref(array[number])
-            elif rows is not None:
-                array = PendingRows(array, number, rows, var)
+            elif rows is not None and takes_part(rows, part):
+                array = PendingRows(array, row(rows), rows, var)
                 array = array.taken() if is_unrolled else array
             arguments.append(array)
-        each = zip(op.outputs, loop.writes, state, body(*arguments), strict=True)
-        new = [_after_a_turn(*own, number) for own in each]
+        new, results = list(state), bodies[part](*arguments)
+        for i, (var, how) in enumerate(zip(op.outputs, loop.writes, strict=True)):
+            if takes_part(how, part):
+                new[i] = _after_a_turn(var, how, state[i], results[i], row(how))
         for i in scanned_refs:
             inputs[i][number] = arguments[i][...]
         return new
@@ -78,21 +84,23 @@ def run_loop(
         else:
             state.append(_neutral(var, how))
 
-    if is_unrolled:
-        for number in np.arange(loop.turns, dtype=np.int32)[:: -1 if loop.reverse else 1]:
-            state = turn(state, inputs, number)
-    elif loop.turns:
-        state, _ = lax.scan(
-            lambda state, number: (turn(state, inputs, number), None),
-            state,
-            jnp.arange(loop.turns, dtype=jnp.int32),
-            reverse=loop.reverse,
-            unroll=loop.unroll,
-        )
-    if len(bodies) > 1:
-        last = functools.partial(turn, number=np.int32(loop.turns), which=1)
-        inputs = [None if i in carried else array for i, array in enumerate(inputs)]
-        state = last(state, inputs) if is_unrolled else _after_the_loop(last, state, inputs)
+    inputs = [None if i in carried else array for i, array in enumerate(inputs)]
+    direction = -1 if loop.reverse else 1
+    for part, numbers in [*enumerate(loop.parts)][::direction]:
+        own = functools.partial(turn, part)
+        if is_unrolled:
+            for number in numbers[::direction]:
+                state = own(state, inputs, np.int32(number))
+        elif len(numbers) == 1 and loop.split is not None:
+            state = _in_a_fence(functools.partial(own, number=np.int32(numbers[0])), state, inputs)
+        elif numbers:
+            state, _ = lax.scan(
+                lambda state, number, own=own: (own(state, inputs, number), None),
+                state,
+                jnp.arange(numbers.start, numbers.stop, dtype=jnp.int32),
+                reverse=loop.reverse,
+                unroll=loop.unroll,
+            )
     return [*map(_restored, state, op.outputs)]
 
 
@@ -108,7 +116,7 @@ def _after_a_turn(
         return _JOIN[how](old, jnp.asarray(result, old.dtype))
 
 
-def _after_the_loop(turn: Callable[..., Arrays], state: Arrays, inputs: Arrays) -> Arrays:
+def _in_a_fence(turn: Callable[..., Arrays], state: Arrays, inputs: Arrays) -> Arrays:
     """Left alone, XLA would start the last turns of several loops at once, and hold all tiles."""
     arrays, tree = jax.tree.flatten((state, inputs))
     task = jax.jit(lambda *arrays: turn(*tree.unflatten(arrays)))
@@ -150,13 +158,8 @@ def _neutral(var: Var, reduction: Reduction | None) -> jax.Array:
         return jnp.full_like(zeros, reduce(jnp.zeros(0, var.dtype), [0]))
 
 
-def widens_to_slice(var: Var) -> bool:
-    """These CPU compilers widen a whole bfloat16 array to slice it. A copy as integers is less."""
-    is_old = jax.__version_info__ < (0, 11)
-    return is_old and var.dtype == jnp.bfloat16 and platform_of([var]) == "cpu"
-
-
 def _sliceable(array: Any, var: Var) -> jax.Array:
+    """A copy as integers is smaller than one in float32."""
     array = jnp.asarray(array) if not hasattr(array, "dtype") else array
     return _viewed(array, var, jnp.dtype("uint16")) if widens_to_slice(var) else array
 

@@ -14,7 +14,7 @@ from optx_safe._base.dtypes import widened
 from optx_safe._ir import contexts
 from optx_safe._ir.evaluation import run
 from optx_safe._ir.printing import line_of
-from optx_safe._ir.program import Loop, Op, Program, Rows, Var, once_for_each_program
+from optx_safe._ir.program import Loop, Op, Program, Rows, Var, once_for_each_program, takes_part
 from optx_safe._ir.rules import first_operand, result_bodies, rule_of
 
 
@@ -66,7 +66,7 @@ def _verify_bodies(op: Op) -> None:
 
 
 def _verify_loop(op: Op, loop: Loop) -> None:
-    _require(len(op.bodies) in (1, 2), "a loop has one body, and may have a last turn")
+    _require(len(op.bodies) == len(loop.parts), "a loop has one body for each part")
     for outer, hows, inner in (
         (op.inputs, loop.reads, [body.inputs for body in op.bodies]),
         (op.outputs, loop.writes, [body.outputs for body in op.bodies]),
@@ -74,7 +74,7 @@ def _verify_loop(op: Op, loop: Loop) -> None:
         _require({*map(len, (outer, hows, *inner))} == {len(outer)}, "its ports differ in number")
         for var, how, *in_turns in zip(outer, hows, *inner, strict=True):
             if isinstance(how, Rows):
-                _verify_rows(var, how, loop.turns, in_turns)
+                _verify_rows(var, how, loop, in_turns)
                 continue
             for own in in_turns:
                 is_wider = how == "sum" and var.dtype == widened(own.dtype)
@@ -86,20 +86,19 @@ def _verify_loop(op: Op, loop: Loop) -> None:
             _require(how is not None, "a carry starts from nothing")
 
 
-def _verify_rows(whole: Var, rows: Rows, turns: int, in_turns: Sequence[Var]) -> None:
-    """`in_turns` has the rows of a full turn, and then those of any last one."""
+def _verify_rows(whole: Var, rows: Rows, loop: Loop, in_turns: Sequence[Var]) -> None:
+    """`in_turns` has the rows of a turn of each part. Only the very last turn may have fewer."""
     before, (length, *after) = whole.shape[: rows.axis], whole.shape[rows.axis :]
     _require(whole.is_ref or not whole.is_sharded(rows.axis), "it takes rows of a sharded axis")
-    if rows.drops_axis:
-        _require(length == turns + len(in_turns) - 1, f"{turns} turns do not cover {length} rows")
-        shapes = [(*before, *after)] * 2
-    else:
-        each = rows.outer * rows.step
-        rest = length - turns * each
-        is_covered = 0 < rest < each if len(in_turns) > 1 else rest == 0
-        _require(is_covered, f"{turns} turns of {each} rows do not cover {length}")
-        shapes = [(*before, each, *after), (*before, rest, *after)]
-    for own, shape in zip(in_turns, shapes, strict=False):
+    parts = [part for part in range(len(loop.parts)) if takes_part(rows, part)]
+    turns, each = sum(len(loop.parts[part]) for part in parts), rows.outer * rows.step
+    last = length - (turns - 1) * each
+    may_be_short = len(parts) > 1 and len(loop.parts[-1]) == 1
+    is_covered = last == each or (may_be_short and 0 < last < each)
+    _require(is_covered, f"{turns} turns of {each} rows do not cover {length}")
+    for part in parts:
+        own, size = in_turns[part], last if part else each
+        shape = (*before, *after) if rows.drops_axis else (*before, size, *after)
         _require((own.shape, own.dtype) == (shape, whole.dtype), f"a turn has {own.aval} of it")
 
 

@@ -4,12 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import SingleDeviceSharding
 
-from optx_safe._base.dtypes import is_traced
+from optx_safe._base.dtypes import is_concrete, is_traced
 from optx_safe._base.trees import Tree, TreeDef, flatten
 from optx_safe._ir import platforms
 from optx_safe._ir.call_by_call import CallByCall, Kinds, Setting
@@ -88,6 +90,9 @@ class DirectCall:
     ) -> tuple[Any, Form, list[Any]]:
         """Python's numbers are traced, as under `jit`, unless the loss needs their values."""
         given, treedef = flatten(arguments)
+        if all(map(is_concrete, given)):  # The usual case, which each step meets.
+            form = Form(treedef, (), {})
+            return function(form, given), form, given
         needed = self._needed_values[treedef]
         indices = [i for i in leaves.arrays_in(arguments) if i not in needed]
         form, arrays = forms.split(arguments, indices)
@@ -131,12 +136,12 @@ class DirectCall:
     def _not_in_use_elsewhere(self, calls: CallByCall, given: Mapping[Var, Any]) -> frozenset[Var]:
         """An array may be passed twice, or share its buffer with one that the loss closed over."""
         constants = [*calls.constants.values(), *self._kinds.constants]
-        buffers = {var: list(_buffers([array])) for var, array in given.items()}
-        uses = collections.Counter(_buffers(constants))
-        for own in buffers.values():
-            uses.update(own)
-        owned = (old for old in calls.successors if buffers[old])
-        return frozenset(old for old in owned if all(uses[buffer] == 1 for buffer in buffers[old]))
+        buffers = {var: _buffers(array) for var, array in given.items()}
+        uses = collections.Counter(itertools.chain(*buffers.values(), *map(_buffers, constants)))
+        shared = {buffer for buffer, count in uses.items() if count > 1}
+        return frozenset(
+            x for x in calls.successors if buffers[x] and shared.isdisjoint(buffers[x])
+        )
 
 
 def is_under_a_transformation(arguments: Tree) -> bool:
@@ -156,9 +161,9 @@ def _traced(tree: Tree) -> list[int]:
     return [i for i, leaf in enumerate(flatten(tree)[0]) if isinstance(leaf, jax.Array)]
 
 
-def _buffers(arrays: Collection[Any]) -> Iterator[int]:
-    for array in arrays:
-        if isinstance(array, jax.Array) and not (is_traced(array) or array.is_deleted()):
-            is_whole = len(array.sharding.device_set) == 1
-            for part in [array] if is_whole else [x.data for x in array.addressable_shards]:
-                yield part.unsafe_buffer_pointer()
+def _buffers(array: Any) -> list[int]:
+    if not is_concrete(array) or array.is_deleted():
+        return []
+    if type(array.sharding) is SingleDeviceSharding:
+        return [array.unsafe_buffer_pointer()]
+    return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]

@@ -19,6 +19,8 @@ class Form:
     settings: Mapping[int, Any] = dataclasses.field(compare=False)
 
     def filled(self, arrays: Sequence[Any]) -> Tree:
+        if not self.settings:
+            return self.treedef.unflatten(arrays)
         rest = iter(arrays)
         indices = range(self.treedef.num_leaves)
         leaves = [self.settings[i] if i in self.settings else next(rest) for i in indices]

@@ -45,7 +45,7 @@ def layerwise_step(
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
     max_norm: jax.typing.ArrayLike | None = None,
     has_aux: bool = False,
-    memory: int | None = None,
+    memory: int | Literal["least"] | None = None,
     skip_nonfinite: bool = True,
     attention: Callable[..., jax.Array] | Literal[False] | None = None,
 ) -> TrainStep:

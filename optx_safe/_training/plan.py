@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from optx_safe._attention.ways import Summary
 from optx_safe._base.by_value import public_path
-from optx_safe._engine.cutting import gradient_bytes
-from optx_safe._engine.planner import Costed
+from optx_safe._engine.gradient import gradient_bytes
 from optx_safe._engine.schedule import Schedule, Step
 from optx_safe._ir import cost
-from optx_safe._ir.loops import body_of
+from optx_safe._ir.loops import bodies_of
 from optx_safe._ir.program import Var
+from optx_safe._planning.drafts import Costed
 from optx_safe._training import plan_display
+from optx_safe._training.large_values import held_whole
 from optx_safe._training.plan_data import PieceSummary, PlanData
 
 
@@ -23,9 +24,10 @@ class Plan(PlanData):
     Attributes:
         peak_bytes: On each device, with all arguments, if `params` and `state` are donated.
         work: The step's matrix products, over those of one plain gradient of the batch.
+        seconds: The estimate by which the plan was chosen, for an H100, a TPU v5p or two CPU cores.
         pieces: Into which the loss is cut, each with its weights and its bytes.
         late: The path of each gradient that is held for longer than its piece runs, and why.
-        whole: The type of each large value that cannot be computed in tiles, and why.
+        whole: The type of each large value that is held whole, and why.
         frozen: The paths of the weights that are not differentiated.
         attention: For each one in the loss, its size as `what`, `how` it runs, and `why` if that
             is not in a kernel.
@@ -48,35 +50,33 @@ def plan_of(
     attention: Sequence[Summary],
 ) -> Plan:
     schedule = chosen.schedule
-    pieces = schedule.choice.pieces
+    pieces = schedule.pieces
     late = {weight: _reason_to_wait(weight, schedule) for weight in sorted(pieces.gradient.terms)}
-    whole = {
-        var.aval.str_short(): f"its {reader} has no rule for tiles"
-        for var, reader in schedule.whole
-    }
     return Plan(
         pieces=_summaries(schedule, step, names),
         late=tuple((names[weight], reason) for weight, reason in late.items() if reason),
-        whole=tuple(whole.items()),
+        whole=tuple(held_whole(chosen).items()),
         frozen=tuple(name for var, name in names.items() if var not in differentiated),
         weights=sum(var.size for var in names),
         held_bytes=given_bytes,
         peak_bytes=chosen.peak,
-        work=chosen.work.flops / plain_flops if plain_flops else 1.0,
+        work=cost.flops(schedule.program) / plain_flops if plain_flops else 1.0,
         attention=tuple(attention),
+        seconds=chosen.seconds,
     )
 
 
 def _summaries(
     schedule: Schedule, step: Step, names: Mapping[Var, str]
 ) -> tuple[PieceSummary, ...]:
-    pieces = schedule.choice.pieces
+    pieces = schedule.pieces
     # A leaf's job counts towards the piece before it. The pieces of a group share one peak.
     peaks = [(0, 0)] * len(pieces.ops)
-    group = schedule.choice.groups[-1]
-    for op, held, needs in cost.timeline(schedule.program, step.donated):
+    group = schedule.groups[-1]
+    for op, held, results in cost.timeline(schedule.program, step.donated):
+        needs = results + cost.temporaries(op)
         if op.task and op.task.piece is not None:
-            group = next(own for own in schedule.choice.groups if op.task.piece in own)
+            group = next(own for own in schedule.groups if op.task.piece in own)
         for piece in group:
             peaks[piece] = max(peaks[piece], (held, needs), key=sum)
 
@@ -87,7 +87,7 @@ def _summaries(
         layers = None
         if ops[0].is_stack and ops[0].loop:
             layers = max(
-                port.outer.shape[port.rows.axis] for port in body_of(ops[0]).ins if port.rows
+                port.outer.shape[port.rows.axis] for port in bodies_of(ops[0])[0].ins if port.rows
             )
         summaries.append(
             PieceSummary(
@@ -102,7 +102,7 @@ def _summaries(
 
 
 def _reason_to_wait(weight: Var, schedule: Schedule) -> str | None:
-    pieces = schedule.choice.pieces
+    pieces = schedule.pieces
     users = pieces.users(weight)
     # An L2 term of a stack is computed outside it, but its gradient is not.
     is_one_term_of_a_stack = (
@@ -116,7 +116,7 @@ def _reason_to_wait(weight: Var, schedule: Schedule) -> str | None:
         weights = pieces.forward.weights_in(op)
         if weight not in weights:
             continue
-        if op.loop and (len(schedule.choice.groups) == 1 or schedule.choice.tiles is None):
+        if op.loop and (len(schedule.groups) == 1 or not schedule.decisions.form.has_stacks):
             continue  # This schedule has not tried to take it apart.
         if op.is_stack and weight in schedule.in_stacks:
             return schedule.in_stacks[weight]

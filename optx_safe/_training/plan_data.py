@@ -26,3 +26,4 @@ class PlanData:
     peak_bytes: int
     work: float
     attention: tuple[Summary, ...] = ()
+    seconds: float = 0.0

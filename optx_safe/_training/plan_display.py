@@ -35,11 +35,22 @@ def as_html(plan: PlanData) -> str:
     )
 
 
+def largest_piece(plan: PlanData) -> str:
+    sizes = [piece.kept_bytes + piece.working_bytes for piece in plan.pieces]
+    number = sizes.index(max(sizes))
+    piece = plan.pieces[number]
+    return (
+        f"Piece {number + 1} ({_label(piece)}) sets the peak: it needs "
+        f"{size_text(piece.working_bytes)}, while {size_text(piece.kept_bytes)} wait."
+    )
+
+
 def _headline(plan: PlanData) -> str:
     pieces = "1 piece" if len(plan.pieces) == 1 else f"{len(plan.pieces)} pieces"
     return (
         f"{plan.weights:,} weights in {pieces}. Peak: {size_text(plan.peak_bytes)}, "
         f"of which the arguments take {size_text(plan.held_bytes)}.\n"
+        f"Time: about {plan.seconds:.2g} s. "
         f"Work: {plan.work:.2f} times the matrix products of one plain gradient."
     )
 

@@ -1,6 +1,7 @@
 """One call of a training step, from the user's trees to the engine and back."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,28 +10,31 @@ import jax.numpy as jnp
 
 from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
-from optx_safe._base.sizes import size_text
 from optx_safe._base.trees import Tree, is_none, path_name
 from optx_safe._engine import passes
 from optx_safe._engine.micro_batches import Batching
-from optx_safe._engine.planner import Planner
 from optx_safe._engine.schedule import Step
 from optx_safe._inner.inner import Inner
 from optx_safe._ir import cost, evaluation
 from optx_safe._ir.fingerprint import Fingerprints
+from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.printing import listing
-from optx_safe._ir.program import Program, Var
+from optx_safe._ir.program import SMALL, Program, Var
 from optx_safe._numerics.replicas import Replicas
+from optx_safe._planning import budget
+from optx_safe._planning.drafts import Costed
+from optx_safe._planning.search import Planner
 from optx_safe._readers.scale_loss import scale_loss
 from optx_safe._stages import walk
-from optx_safe._training import leaves, loss, micro_batches, plan
+from optx_safe._training import leaves, loss, micro_batches, too_little_memory
 from optx_safe._training.attention import Setting
 from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
+from optx_safe._training.plan import Plan, plan_of
 from optx_safe._training.replicas import ReplicaLayouts
 from optx_safe._training.whole_update import Inputs, Policy, WholeUpdate
 
-Evaluate = Callable[..., list[Any]]  # Of a program and its inputs.
+_MOST_TASKS_IN_A_CALL = 1000  # Each one adds to the time that it takes to compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Settings:
     max_norm: Any
     has_aux: bool
     replicas: Replicas | None = None
-    memory: int | None = None
+    memory: budget.Memory = None
     skip_nonfinite: bool = True
     attention: Setting = None
 
@@ -51,7 +55,12 @@ class TracedStep:
     """Building it traces the optimizer and the loss, and chooses a schedule."""
 
     def __init__(
-        self, settings: Settings, arguments: loss.Arguments, state: Tree, fingerprints: Fingerprints
+        self,
+        settings: Settings,
+        arguments: loss.Arguments,
+        state: Tree,
+        fingerprints: Fingerprints,
+        keeps_arguments: bool,
     ) -> None:
         self._settings, self._state = settings, state
         self._who, count = settings.inner.who, settings.count
@@ -85,9 +94,7 @@ class TracedStep:
 
         given = {*self._values, *self._gradient.program.constants, *optimizer.program.constants}
         self._given_bytes = sum(map(cost.device_bytes, given))
-        planner = Planner(self._gradient, self._step, self._given_bytes, settings.memory)
-        self._chosen = planner.fastest()
-        self._refuse_too_small_a_budget()
+        self._chosen = self._planned(arguments.batch, keeps_arguments)
 
     @property
     def schedule(self) -> Program:
@@ -100,9 +107,14 @@ class TracedStep:
         names |= dict.fromkeys([gradient.seed, self._step.batched[gradient.seed]], "seed")
         return listing(gradient.program, names), listing(self.schedule, names)
 
-    def run(self, evaluate: Evaluate = evaluation.evaluate) -> tuple[Tree, Tree, dict[str, Any]]:
+    def run(self, is_direct: bool) -> tuple[Tree, Tree, dict[str, Any]]:
         program = passes.runnable(self.schedule)
-        results = iter(evaluate(program, *evaluation.read(program.inputs, self._values)))
+        evaluate = functools.partial(evaluation.evaluate, program)
+        if is_direct and self._is_one_call():
+            evaluate = evaluation.jitted(program)
+        elif is_direct:
+            evaluate = functools.partial(evaluation.evaluate_apart, program)
+        results = iter(evaluate(*evaluation.read(program.inputs, self._values)))
         params = [leaf for _, leaf in self._leaves]
         for i in self._traced.weights:
             params[i] = next(results)
@@ -115,12 +127,15 @@ class TracedStep:
             info["aux"] = self._traced.aux.unflatten(aux)
         return self._treedef.unflatten(params), state_def.unflatten(state), info
 
-    def plan(self) -> plan.Plan:
+    def plan(self) -> Plan:
+        return self._plan_of(self._chosen)
+
+    def _plan_of(self, costed: Costed) -> Plan:
         names = {var: path_name(self._leaves[i][0]) for i, var in self._traced.weights.items()}
         differentiated = {self._traced.weights[i] for i in self._optimizer.differentiated}
-        plain_flops = self._settings.count * cost.work(self._gradient.program).flops
-        return plan.plan_of(
-            self._chosen,
+        plain_flops = self._settings.count * cost.flops_without_replays(self._gradient.program)
+        return plan_of(
+            costed,
             self._step,
             names,
             differentiated,
@@ -154,14 +169,27 @@ class TracedStep:
         donated = frozenset([*inputs.weights.values(), *inputs.state])
         return Step(update, inputs.losses, batching, batched, donated, fingerprints)
 
-    def _refuse_too_small_a_budget(self) -> None:
-        memory, least = self._settings.memory, self._chosen.peak
-        if memory is not None and least > memory:
-            raise ValueError(
-                f"{self._who}: `memory` is {size_text(memory)}, and the leanest step needs "
-                f"{size_text(least)}, of which its arguments take {size_text(self._given_bytes)}.\n"
-                f"Pass memory={least:_} or more. To need less, raise `count`, or use 8-bit state."
-            )
+    def _is_one_call(self) -> bool:
+        """The tasks of small leaves take less time than it does to call them."""
+        tasks = self.schedule.ops
+        are_small = all(weight.size <= SMALL for weight in self._gradient.weights)
+        return (
+            are_small
+            and len(tasks) <= _MOST_TASKS_IN_A_CALL
+            and not any(x.runs_once for x in tasks)
+        )
+
+    def _planned(self, batch: Tree, keeps_arguments: bool) -> Costed:
+        settings, step = self._settings, self._step
+        planner = Planner(self._gradient, step, self._given_bytes)
+        copies = sum(map(cost.device_bytes, step.donated)) if keeps_arguments else 0
+        platform = platform_of(self._gradient.program.inputs)
+        if chosen := budget.chosen(planner, settings.memory, platform, copies):
+            return chosen
+        leanest = self._plan_of(planner.leanest.within(planner.leanest.fewest_bytes))
+        raise too_little_memory.refusal(
+            self._who, settings.memory, leanest, batch, settings.count, self._state
+        )
 
     def _input(self, array: Any) -> Var:
         var = Var(jax.typeof(array))

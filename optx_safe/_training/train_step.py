@@ -10,7 +10,6 @@ from optx_safe._base import hyperparams as hyper
 from optx_safe._base.by_value import public_path
 from optx_safe._base.trees import Tree
 from optx_safe._inner.inner import Inner
-from optx_safe._ir.evaluation import evaluate_apart
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._numerics.replicas import Replicas
 from optx_safe._training import direct_call, micro_batches
@@ -34,7 +33,11 @@ class TrainStep:
         )
         if settings.max_norm is not None:
             hyper.check_number(who, "max_norm", settings.max_norm, _ABOVE_ZERO)
-        if settings.memory is not None:
+        if isinstance(settings.memory, str) and settings.memory != "least":
+            raise ValueError(
+                f'{who}: `memory` must be a number of bytes or "least", not {settings.memory!r}'
+            )
+        if not isinstance(settings.memory, str | None):
             hyper.check_number(who, "memory", settings.memory, _ABOVE_ZERO)
         hyper.check_flag(who, "donate", donate)
         hyper.check_flag(who, "skip_nonfinite", settings.skip_nonfinite)
@@ -52,7 +55,7 @@ class TrainStep:
         """Takes one step, and returns `(params, state, info)`."""
         arguments = params, state, batch, args, kwargs
         if direct_call.is_under_a_transformation(arguments):
-            return self._traced(*arguments, is_direct=False).run()
+            return self._traced(*arguments, is_direct=False).run(is_direct=False)
         return self._direct(*arguments)
 
     def plan(self, params: Any, state: Any, batch: Any, *args: Any, **kwargs: Any) -> Plan:
@@ -75,16 +78,23 @@ class TrainStep:
         self._settings.loss_fn(params, first, *args, **kwargs)
 
     def _apart(self, *arguments: Tree) -> tuple[Tree, Tree, dict[str, Any]]:
-        return self._traced(*arguments, is_direct=True).run(evaluate_apart)
+        traced = self._traced(*arguments, is_direct=True, keeps_arguments=not self._donate)
+        return traced.run(is_direct=True)
 
     def _traced(
-        self, params: Tree, state: Tree, batch: Tree, args: Tree, kwargs: Tree, is_direct: bool
+        self,
+        params: Tree,
+        state: Tree,
+        batch: Tree,
+        args: Tree,
+        kwargs: Tree,
+        is_direct: bool,
+        keeps_arguments: bool = False,
     ) -> TracedStep:
         # Under `jit` each layer is compiled anyway, so it may as well keep its name in a profile.
         fingerprints = Fingerprints(tells_scopes_apart=not is_direct)
-        return TracedStep(
-            self._settings, Arguments(params, batch, args, kwargs), state, fingerprints
-        )
+        arguments = Arguments(params, batch, args, kwargs)
+        return TracedStep(self._settings, arguments, state, fingerprints, keeps_arguments)
 
 
 @public_path
@@ -98,7 +108,7 @@ def train_step(
     has_aux: bool = False,
     axis_name: Hashable | None = None,
     donate: bool = False,
-    memory: int | None = None,
+    memory: int | Literal["least"] | None = None,
     skip_nonfinite: bool = True,
     attention: Callable[..., jax.Array] | Literal[False] | None = None,
 ) -> TrainStep:

@@ -6,14 +6,16 @@ import pytest
 from jax import lax
 
 from optx_safe._engine import passes
+from optx_safe._engine.decisions import Form
 from optx_safe._engine.forward import Forward
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.pieces import Pieces
+from optx_safe._engine.tables import Table
 from optx_safe._ir import tiling
 from optx_safe._ir.building import task_op
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.loops import body_of
-from optx_safe._ir.program import Program, Rows, Task, all_ops
+from optx_safe._ir.program import Rows, Task, all_ops
 from optx_safe._ir.tracing import trace
 from optx_safe._ir.verify import InvalidProgramError
 from tests.training.steps import blocks, error, l2, scanned, shape
@@ -33,6 +35,10 @@ def traced(loss, params, x=X):
 
 def prepared(*arguments):
     return passes.prepared(traced(*arguments), "test", frozenset(), has_one_term=False)
+
+
+def in_form(gradient, **form):
+    return passes.in_form(passes.in_stacks(gradient), Form(**form), count=1)
 
 
 def results_of(name, program):
@@ -78,7 +84,7 @@ def test_a_stack_keeps_only_its_carries_and_hands_out_one_term_by_rows():
     def loss(stack, x):
         return error(scanned(stack.swapaxes(0, 1), x)) + l2(stack)
 
-    gradient = passes.in_stacks(prepared(loss, shape(80, 6, 80)))
+    gradient = in_form(prepared(loss, shape(80, 6, 80)))
     (forward,), (backward,) = gradient.stacks(backward=False), gradient.stacks(backward=True)
     assert stacked_shapes(forward) == [(6, 4, 80)]
     (out,) = (out for out in body_of(backward).outs if isinstance(out.how, Rows))
@@ -86,9 +92,7 @@ def test_a_stack_keeps_only_its_carries_and_hands_out_one_term_by_rows():
 
 
 def test_groups_keep_only_the_carries_between_them():
-    gradient = passes.in_groups(
-        passes.in_stacks(prepared(lambda *xs: error(scanned(*xs)), STACK)), 2
-    )
+    gradient = in_form(prepared(lambda *xs: error(scanned(*xs)), STACK), layer_groups=2)
     (forward,) = gradient.stacks(backward=False)
     assert forward.loop.turns == 2 and stacked_shapes(forward) == [(2, 4, 80)]
 
@@ -98,16 +102,19 @@ def test_a_table_in_blocks_is_a_stack_with_a_last_turn():
         return jax.nn.logsumexp(table[ids] @ table.T, -1).sum()
 
     gradient = prepared(tied, shape(601, 8), shape(5, dtype="int32"))
-    (stack,) = passes.in_blocks(gradient, gradient.weights[0], 0, 1, 2**11).stacks(backward=True)
+    (stack,) = in_form(gradient, tables=(Table(gradient.weights[0], 0, 32),)).stacks(backward=True)
     assert [var.shape for var in stack.outputs] == [(601, 8)] and len(stack.bodies) == 2
 
 
 def test_like_pieces_share_one_program_and_keep_only_what_crosses_a_cut():
     forward = Forward(prepared(lambda *xs: error(blocks(*xs)), LIST * 2))
-    cuts = [i for i, op in enumerate(forward.ops) if op.name == "dot_general"]
-    pieces = Pieces(forward, [*cuts, len(forward.ops)], Fingerprints())
+    cuts = [op.outputs[0] for op in forward.ops if op.name == "add"][:-1]
+    pieces = Pieces(forward, cuts, Fingerprints())
     assert [var.shape for var in pieces.checkpoints] == [(4, 80)] * 5
-    assert len({pieces.backward_stages(piece, True)[0].program for piece in range(1, 5)}) == 1
+    assert (
+        len({pieces.backward_stages(piece, True, frozenset())[0].program for piece in range(1, 5)})
+        == 1
+    )
 
 
 @pytest.mark.parametrize(("change", "readers"), [(jnp.tanh, []), (jnp.fft.rfft, ["fft"])])
@@ -115,7 +122,7 @@ def test_a_finished_schedule_has_tiles_or_says_why_not(change, readers):
     body = trace(lambda x: jnp.abs(change(x @ x.T)).sum(), shape(512, 4))[0]
     task = task_op(Task(), body, body.inputs, body.outputs)
     sizes = tiling.Sizes(large=2**12, tile=2**12)
-    schedule, whole = passes.finished(Program(body.inputs, [task], body.outputs), sizes)
+    schedule, whole = passes.finished(task, sizes)
     assert [one.reader for one in whole] == readers
     largest = max(var.size for var in results_of("dot_general", schedule))
     assert largest == (512**2 if readers else 2**12)

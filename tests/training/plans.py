@@ -3,61 +3,83 @@
 No other test of results knows how the planner works.
 """
 
-from optx_safe._engine import cutting, planner
-from optx_safe._engine.planner import Planner
+import math
+
+from optx_safe._engine.decisions import Decisions, Form
+from optx_safe._ir import tiling
+from optx_safe._planning import budget, starts
+from optx_safe._planning.cuts import Cutter
+from optx_safe._planning.ladders import ladder
 
 
-def _piece_by_piece(self):
-    return self._in_groups(1) if self._takes_turns else self._piece_by_piece(self._stacked)
+def _all_held(planner):
+    cuts = Cutter(planner.lowering.forward(Form())).all_cuts
+    return Decisions(Form(), cuts, 1 if planner.lowering.step.batching.count > 1 else None, 0)
 
 
-def _in_groups(self):
-    return self._in_groups(1 if self._takes_turns else 2)
+def _piece_by_piece(planner):
+    if not planner.starts.can_interleave:
+        return _all_held(planner)
+    return _all_held(planner)._replace(groups=None, first_held=None)
 
 
-def _half_held(self):
-    choice = _piece_by_piece(self)
-    return choice._replace(first_held=choice.groups[len(choice.groups) // 2][0])
+def _in_groups(planner):
+    decisions = _piece_by_piece(planner)
+    if not planner.starts.can_interleave:
+        return decisions
+    if any(op.is_stack for op in planner.lowering.forward(Form()).ops):
+        return decisions._replace(form=Form(layer_groups=2))
+    return decisions._replace(groups=2)
 
 
-def _in_tiles(self):
+def _up_the_ladder(planner, decisions, share):
+    rungs = ladder(planner.lowering, planner.draft(decisions))
+    return rungs[round(share * (len(rungs) - 1))].decisions
+
+
+def _in_tiles(planner):
     """And with each table in blocks."""
-    if self._takes_turns:
-        return self._in_groups(1)
-    return self._piece_by_piece(self._with_tables_in_blocks(self._stacked))
+    if not planner.starts.can_interleave:
+        return _all_held(planner)
+    cuts = Cutter(planner.lowering.forward(Form())).narrow_cuts
+    return Decisions(planner.starts.forms[0], cuts)
 
 
-_CHOICES = {
+_DECISIONS = {
     "piece by piece": _piece_by_piece,
     "in groups": _in_groups,
-    "half held": _half_held,
+    "partly held": lambda planner: _up_the_ladder(planner, _piece_by_piece(planner), 0.8),
+    "partly kept": lambda planner: _up_the_ladder(planner, _all_held(planner), 0.5),
     "in tiles": _in_tiles,
 }
-_BUDGETS = {"a budget": lambda least: int(1.3 * least), "ample memory": lambda _: 10**15}
-KINDS = "default", *_CHOICES, *_BUDGETS
+_BUDGETS = {"a budget": 1.3, "ample memory": math.inf}
+KINDS = "default", *_DECISIONS, "ample memory"
 
 
 def force(kind, monkeypatch, tile=2**11):
-    fastest = Planner.fastest
+    def in_the_leanest_ways(planner, *_):
+        draft = planner.draft(_DECISIONS[kind](planner))
+        if kind == "in tiles":
+            monkeypatch.setattr(draft, "_ways", lambda own, all=draft._ways: [*all(own)][-1:])
+        return draft.within(math.inf)
 
-    def within_a_budget(self):
-        self._memory = _BUDGETS[kind](fastest(self).peak)
-        return fastest(self)
+    def within_a_budget(planner, *_):
+        return planner.fastest(_BUDGETS[kind] * planner.leanest.fewest_bytes)
 
-    if kind in _BUDGETS:
-        monkeypatch.setattr(Planner, "fastest", within_a_budget)
-    elif kind in _CHOICES:
-        monkeypatch.setattr(Planner, "fastest", lambda self: self._costed(_CHOICES[kind](self)))
+    if kind != "default":
+        monkeypatch.setattr(
+            budget, "chosen", within_a_budget if kind in _BUDGETS else in_the_leanest_ways
+        )
     if kind == "in tiles":
-        monkeypatch.setattr(planner, "_SMALLEST_TILE", tile)
-        monkeypatch.setattr(planner, "_TABLE_SHARE", 0)
+        monkeypatch.setattr(tiling, "SMALLEST", tile)
+        monkeypatch.setattr(starts, "_TABLE_SHARE", 0)
 
 
 def cut_at_random(rng, monkeypatch):
-    def anywhere(forward, *_):
-        ops = forward.ops
-        places = {i for i in range(len(ops)) if rng.random() < 0.2}
-        places |= {i + side for i, op in enumerate(ops) if op.is_stack for side in (0, 1)}
-        return tuple(sorted({0, len(ops), *places}))
+    def anywhere(self, forward):
+        start(self, forward)
+        places = range(1, len(forward.ops))
+        self._candidates = tuple(i for i in places if rng.random() < 0.2)
 
-    monkeypatch.setattr(cutting, "leanest_cuts", anywhere)
+    start = Cutter.__init__
+    monkeypatch.setattr(Cutter, "__init__", anywhere)

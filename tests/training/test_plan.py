@@ -13,7 +13,6 @@ from jax import lax
 import optx_safe as ox
 from benchmarks.plain_llama import LLAMA_3B, LLAMA_8B, Llama
 from examples.llama import Config
-from optx_safe._engine import planner
 from tests.helpers import needs_jax, quick
 from tests.training.steps import (
     TX,
@@ -157,24 +156,6 @@ def spectral(params, x):
         waves = jnp.fft.rfft2(x @ w + bias, axes=(1, 2))
         x = jax.nn.gelu(jnp.fft.irfft2(waves / 2, axes=(1, 2)) + (x @ other + other_bias))
     return error(x)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("loss", "params", "x"),
-    [
-        (on_a_graph, [(shape(128, 128), shape(1, 128))] * 4, shape(20_000, 128)),
-        (spectral, [[(shape(32, 32), shape(1, 1, 1, 32))] * 2] * 4, shape(8, 128, 128, 32)),
-    ],
-)
-def test_further_choices_pay_where_activations_dominate(loss, params, x, monkeypatch):
-    def peak():
-        step = ox.train_step(TX, loss, max_norm=1.0)
-        return compiled_peak(step, params, jax.eval_shape(TX.init, params), x)
-
-    with_them = peak()
-    monkeypatch.setattr(planner, "_ACTIVATIONS_DOMINATE", np.inf)
-    assert with_them < 0.9 * peak()
 
 
 def experts(params, x):

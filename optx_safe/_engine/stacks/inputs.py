@@ -18,6 +18,7 @@ def with_views_inside(gradient: Gradient) -> Gradient:
     """Moves into each stack what would be large outside: casts and transposes, and masks."""
     program = gradient.program
     varying = program.reached([gradient.number, gradient.seed, *gradient.batch])
+    residuals = {var for op in program.ops if op.loop for var in op.outputs}
 
     def is_view(var: Var) -> bool:
         return _is_fused(var, program) and var not in varying
@@ -29,7 +30,9 @@ def with_views_inside(gradient: Gradient) -> Gradient:
             turn = Turn(Slicing(program, op.loop.turns, is_view))
             large = max([SMALL, *(port.inner.size for port in carries(body))])
             for port in body.ins:
-                if port.rows and not port.outer.is_sharded(0):
+                if port.rows and port.outer in residuals:
+                    kept.append(port)
+                elif port.rows and not port.outer.is_sharded(0):
                     turn.add(reshaping(turn.of(port.outer, Axis(0)), port.inner))
                 elif port in carries(body) or not _compute(port, program, turn, large):
                     kept.append(port)

@@ -1,6 +1,27 @@
-"""What a program costs."""
+"""The one account of what a program costs, from its types alone. `targets` has its figures.
 
-from optx_safe._ir.cost.memory import device_bytes, timeline
-from optx_safe._ir.cost.products import Work, work
+```text
+fusion    which values XLA is expected to write to memory
+memory    the bytes that are held at each operation
+products  the flops of matrix products and of kernels
+timing    the seconds of each operation
+```
+"""
 
-__all__ = ["Work", "device_bytes", "timeline", "work"]
+from optx_safe._ir.cost.fusion import device_bytes, stored
+from optx_safe._ir.cost.memory import Moment, temporaries, timeline
+from optx_safe._ir.cost.products import flops, flops_without_replays
+from optx_safe._ir.cost.timing import seconds_by_op, seconds_of, seconds_to_keep
+
+__all__ = [
+    "Moment",
+    "device_bytes",
+    "flops",
+    "flops_without_replays",
+    "seconds_by_op",
+    "seconds_of",
+    "seconds_to_keep",
+    "stored",
+    "temporaries",
+    "timeline",
+]

@@ -1,49 +1,138 @@
-"""Which values XLA is expected to write to memory."""
+"""Which values XLA is expected to write to memory, and which it computes inside their readers."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
 
 from optx_safe._base.dtypes import is_trainable
-from optx_safe._ir.cost.products import work
-from optx_safe._ir.platforms import platform_of
-from optx_safe._ir.program import Op, Program, Var, once_for_each_program
+from optx_safe._ir.cost.products import flops
+from optx_safe._ir.loops import bodies_of
+from optx_safe._ir.platforms import branch_for, depends_on_the_platform, platform_of
+from optx_safe._ir.program import Op, Program, Rows, Var, once_for_each_program
+from optx_safe._ir.rewriting import Inliner, is_call
 from optx_safe._ir.rules import rule_of
+from optx_safe._ir.targets import Target, target_of
+
+COPY_OF_ROWS = "copy_of_rows"
+_PASSES = 1.5  # Over a value that is stored for two readers, for each of them.
+
+
+def device_bytes(var: Var) -> int:
+    """On one device of an explicit mesh."""
+    if var.is_on_the_host:
+        return 0
+    if not var.nbytes or var.is_ref:
+        return var.nbytes
+    sharding = var.aval.sharding
+    if sharding.mesh.explicit_axes:
+        spec = sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
+        return var.nbytes // math.prod(sharding.mesh.shape[x] for x in jax.tree.leaves(tuple(spec)))
+    return var.nbytes
 
 
 @once_for_each_program
+def as_compiled(program: Program) -> Program:
+    """With its calls opened, and with only this platform's branches."""
+    if not any(is_call(op) or depends_on_the_platform(op) for op in program.ops):
+        return program
+    return _OnOnePlatform(platform_of(program.inputs)).rewritten(program)
+
+
+class _OnOnePlatform(Inliner):
+    def __init__(self, platform: str) -> None:
+        super().__init__()
+        self._platform = platform
+
+    def expand(self, op: Op) -> Sequence[Var]:
+        if body := branch_for(op, self._platform):
+            return self.inline(body, op.inputs[1:])
+        return super().expand(op)
+
+
+def turns_of(op: Op) -> list[Program]:
+    """The bodies of a loop, with an operation for each copy of some rows in or out."""
+    assert op.loop is not None
+    found = []
+    for program, body in zip(op.bodies, bodies_of(op), strict=True):
+        read = frozenset(port.inner for port in body.ins if port.rows)
+        hows = tuple((out.inner, isinstance(out.how, Rows)) for out in body.outs)
+        found.append(_with_copies(program, read, hows))
+    return found
+
+
+@once_for_each_program
+def _with_copies(body: Program, read: frozenset[Var], hows: Sequence[tuple[Var, bool]]) -> Program:
+    """Rows are taken when they are first needed, and written back at once."""
+    inputs = [var.fresh() if var in read else var for var in body.inputs]
+    taking = {var: Op(COPY_OF_ROWS, [], [var]) for var in body.inputs if var in read}
+    writing = {var: Op(COPY_OF_ROWS, [var], []) for var, is_by_rows in hows if is_by_rows}
+    results = [var for var, is_by_rows in hows if not is_by_rows]
+    if target_of(body.inputs).holds_all_rows:
+        ops = [*taking.values(), *body.ops, *writing.values()]
+        return as_compiled(Program(inputs, ops, [*results, *taking]))
+    ops = []
+    for op in body.ops:
+        ops += [taking.pop(var) for var in op.inputs if var in taking]
+        ops += [op, *(writing.pop(var) for var in op.outputs if var in writing)]
+    ops += [own for var, own in taking.items() if var in writing]
+    return as_compiled(Program(inputs, [*ops, *writing.values()], results))
+
+
 def stored(program: Program) -> frozenset[Var]:
-    """The values that XLA is expected to write to memory, and not to fuse into their readers."""
-    stored = set(program.outputs)
-    # Where there is no product, as in an update, a GPU computes a value again for each reader.
-    repeats = platform_of(program.inputs) != "cpu" and not work(program).flops
+    """The results that get a buffer."""
+    return _fused(program)[0]
+
+
+def buffers_behind(variables: Iterable[Var], program: Program) -> set[Var]:
+    """Those that are read to get these values."""
+    return _buffers(variables, _fused(program)[1])
+
+
+def _buffers(variables: Iterable[Var], behind: Mapping[Var, set[Var]]) -> set[Var]:
+    return set().union(*(behind.get(var, (var,)) for var in variables if not var.is_literal))
+
+
+@once_for_each_program
+def _fused(program: Program) -> tuple[frozenset[Var], dict[Var, set[Var]]]:
+    """The stored results, and for each other one the buffers that it is computed from."""
+    found, behind, target = set(program.outputs), {}, target_of(program.inputs)
     for op in program.ops:
-        rule = rule_of(op)
+        sources = _buffers(op.inputs, behind)
+        is_an_alias = _only_renames(op) and op.inputs[0] not in behind
         for var in op.outputs:
-            readers = program.readers.get(var, ())
-            is_cheap = rule.is_layout or all(x.size < var.size for x in op.inputs)
-            is_repeated = repeats or is_cheap or not is_trainable(var.dtype)
-            is_fused = rule.fuses and all(_fuses(op, reader) for reader in readers)
-            if not is_fused or (len(set(readers)) > 1 and not is_repeated):
-                stored.add(var)
-    return frozenset(stored)
+            readers = set(program.readers.get(var, ()))
+            is_fused = _fuses(op, target) and all(_fuses_into(op, x, target) for x in readers)
+            if is_fused and len(readers) > 1:
+                is_fused = _is_repeated(op, var, sources, program)
+            if (is_fused or is_an_alias) and var not in found:
+                behind[var] = sources
+            else:
+                found.add(var)
+    return frozenset(found), behind
 
 
-def _fuses(maker: Op, reader: Op) -> bool:
+def _only_renames(op: Op) -> bool:
+    return op.name == "squeeze" or (op.name == "reshape" and op.params.get("dimensions") is None)
+
+
+def _fuses(op: Op, target: Target) -> bool:
+    return rule_of(op).fuses or (target.fuses_freely and op.name == "concatenate")
+
+
+def _fuses_into(maker: Op, reader: Op, target: Target) -> bool:
     if reader.name == "dot_general":
         return maker.name == "transpose" and len(maker.inputs[0].shape) == 2
     if rule_of(reader).reduction:  # A CPU hands it to a library, which reads from memory.
-        return platform_of(reader.inputs) != "cpu"
-    return rule_of(reader).fuses or reader.name in ("reduce", "accumulate")
+        return target.fuses_freely
+    return _fuses(reader, target) or reader.name in ("reduce", "accumulate")
 
 
-def buffers_of(op: Op, program: Program) -> set[Var]:
-    behind = _behind(program)
-    return set(op.outputs).union(*(behind.get(var, (var,)) for var in op.inputs))
-
-
-@once_for_each_program
-def _behind(program: Program) -> dict[Var, frozenset[Var]]:
-    """For each fused value, the stored ones that it is computed from."""
-    written, found = stored(program), {}
-    for op in program.ops:
-        for var in op.outputs:
-            if var not in written:
-                found[var] = frozenset().union(*(found.get(x, (x,)) for x in op.inputs))
-    return found
+def _is_repeated(op: Op, var: Var, sources: Iterable[Var], program: Program) -> bool:
+    """Whether each of several readers computes it for itself."""
+    is_cheap = rule_of(op).is_layout or all(x.size < var.size for x in op.inputs)
+    if is_cheap or not is_trainable(var.dtype):
+        return True
+    if not target_of(program.inputs).fuses_freely:
+        return False
+    return not flops(program) or sum(source.nbytes for source in sources) < _PASSES * var.nbytes

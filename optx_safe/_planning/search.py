@@ -1,0 +1,77 @@
+"""Finding the fastest plan within a budget."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from optx_safe._engine.decisions import Decisions
+from optx_safe._engine.gradient import Gradient
+from optx_safe._engine.lowering import Lowering
+from optx_safe._engine.schedule import Step
+from optx_safe._planning.drafts import Costed, Draft
+from optx_safe._planning.ladders import Rung, ladder
+from optx_safe._planning.starts import Starts
+
+
+class Planner:
+    """`arguments` is the bytes of all that the step is given, and counts towards its memory."""
+
+    def __init__(self, gradient: Gradient, step: Step, arguments: int) -> None:
+        self.lowering, self._arguments = Lowering(gradient, step), arguments
+        self.draft = functools.cache(self._draft)
+        self.starts = Starts(self.lowering, self.draft, arguments)
+
+    @functools.cached_property
+    def leanest(self) -> Draft:
+        best = None
+        for start in self.starts:
+            if best is None or self._arguments + start.floor < best.fewest_bytes:
+                draft = self.draft(start.decisions())
+                best = draft if best is None or draft.fewest_bytes < best.fewest_bytes else best
+        assert best is not None
+        return best
+
+    def fastest(self, memory: float) -> Costed | None:
+        """`None` if no plan fits."""
+        best = None
+        for start in reversed([*self.starts]):
+            if self._arguments + start.floor > memory:
+                continue
+            if (draft := self.draft(start.decisions())).fewest_bytes > memory:
+                continue
+            rungs = ladder(self.lowering, draft)
+            if best and rungs[-1].seconds >= best.seconds:
+                continue
+            fitting = rungs[: self._last_that_fits(rungs, memory) + 1]
+            candidates = [rung.decisions for rung in reversed(fitting)]
+            best = self._fastest_of(candidates, memory, best)
+            if len(fitting) == len(rungs) and draft.schedule.has_one_backward_pass:
+                best = self._fastest_of([self.starts.ordinary()], memory, best)
+        return best
+
+    def _draft(self, decisions: Decisions) -> Draft:
+        return Draft(self.lowering.schedule(decisions), self.lowering.step.donated, self._arguments)
+
+    def _last_that_fits(self, rungs: Sequence[Rung], memory: float) -> int:
+        """By bisection, which first looks where the sum of the moves' bytes says."""
+        room = memory - self.draft(rungs[0].decisions).fewest_bytes
+        guess = sum(rung.size <= room for rung in rungs)
+        low, high, probes = 0, len(rungs), [guess - 1, guess]
+        while high - low > 1:
+            middle = probes.pop() if probes else (low + high) // 2
+            if low < middle < high:
+                fits = self.draft(rungs[middle].decisions).fewest_bytes <= memory
+                low, high = (middle, high) if fits else (low, middle)
+        return low
+
+    def _fastest_of(
+        self, candidates: Sequence[Decisions], memory: float, best: Costed | None
+    ) -> Costed | None:
+        """Each is slower than the one before, but may leave room for larger tiles."""
+        for draft in map(self.draft, candidates):
+            if draft.fewest_seconds >= (best.seconds if best else math.inf):
+                break
+            if draft.fewest_bytes <= memory:
+                own = draft.within(memory)
+                best = own if best is None or own.seconds < best.seconds else best
+        return best
