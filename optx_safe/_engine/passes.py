@@ -28,6 +28,7 @@ from optx_safe._engine.sums import with_terms_added_in_place
 from optx_safe._engine.wide_sums import with_wide_sums
 from optx_safe._ir import tiling
 from optx_safe._ir.conditionals import without_large_residuals
+from optx_safe._ir.operands import with_the_smaller_operand_left
 from optx_safe._ir.picks import with_picks_as_selects
 from optx_safe._ir.program import Op, Program, once_for_each_program
 from optx_safe._ir.pruning import without_dead_code
@@ -65,8 +66,9 @@ def prepared(
         partial(fresh_noise.refreshed, who=who, stale=stale),
         with_wide_sums,
     )
+    program = _run(gradient.program, with_ragged_products_in_loops, with_the_smaller_operand_left)
     return _run(
-        gradient.with_program(_run(gradient.program, with_ragged_products_in_loops)),
+        gradient.with_program(program),
         partial(Gradient.in_terms, keeps_rounding=has_one_term),
         with_callbacks_kept,
         Gradient.with_marked_ends,

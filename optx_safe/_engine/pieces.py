@@ -183,7 +183,7 @@ class Pieces:
                 last_effect = place
             self._backward[place].append(op)
             self._places.update(dict.fromkeys(op.outputs, place))
-            for var in own.intersection(self._places):
+            for var in filter(self._places.__contains__, own):
                 self._last_read[var] = min(self._last_read.get(var, place), place)
 
     def _term_of(self, op: Op) -> Sequence[Var]:

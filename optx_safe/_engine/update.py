@@ -117,12 +117,12 @@ class Update:
         for var in own_outputs:
             self._wanted.setdefault((owners[var], self.passes - 1), []).append(var)
         # A large shared value, such as an array of noise, is computed by the leaf that reads it.
-        self._shared = set()
+        self._shared, results = set(), set(program.outputs)
         from_inputs = program.reached([*program.inputs, *program.constants])
         for op in program.ops:
             for var in op.outputs:
                 is_kept = op.runs_once or (var.size <= SMALL and var in from_inputs)
-                if var not in owners and (is_kept or var in overwrites or var in program.outputs):
+                if var not in owners and (is_kept or var in overwrites or var in results):
                     self._shared.add(var)
                     self._wanted.setdefault((None, ownership.pass_of(var)), []).append(var)
         self._effects: dict[tuple[Var | None, int], list[Op]] = {}

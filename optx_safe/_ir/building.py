@@ -1,7 +1,7 @@
 """Writing new programs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from optx_safe._base.dtypes import Dtype, widened
-from optx_safe._base.trees import Tree
+from optx_safe._base.trees import Tree, TreeDef
 from optx_safe._ir import contexts
 from optx_safe._ir.program import Op, Program, Task, Var
 from optx_safe._ir.tracing import trace
@@ -23,6 +23,7 @@ class Builder:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self._context: Any = None
+        self._traces: dict[Hashable, tuple[Program, TreeDef]] = {}
 
     def add(self, op: Op) -> Sequence[Var]:
         if op.context is None and self._context is not None:
@@ -41,10 +42,14 @@ class Builder:
 
     def apply(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
         """Adds the operations of a JAX function, for trees of variables."""
-        with contexts.entered(self._context, jax.tree.leaves(arguments)):
-            program, result = trace(function, *arguments)
-        outputs = self.inline(program, jax.tree.leaves(arguments))
-        return jax.tree.structure(result).unflatten(outputs)
+        variables, tree = jax.tree.flatten(arguments)
+        key = function, tree, self._context, *(var.aval for var in variables)
+        if key not in self._traces:  # Like leaves are traced once.
+            with contexts.entered(self._context, variables):
+                program, result = trace(function, *arguments)
+            self._traces[key] = program, jax.tree.structure(result)
+        program, results = self._traces[key]
+        return results.unflatten(self.inline(program, variables))
 
     def inline(self, program: Program, arguments: Sequence[Var]) -> list[Var]:
         """Adds a copy of `program`, with variables of its own."""

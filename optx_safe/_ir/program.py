@@ -291,9 +291,11 @@ class Program:
             for var in variables:
                 op = self.makers.get(var)
                 if op is not None and not is_known(var):
-                    if op not in needed:
+                    if op in needed:
+                        needed[op].add(var)
+                    else:
+                        needed[op] = {var}
                         heapq.heappush(waiting, -self.order[op])
-                    needed.setdefault(op, set()).add(var)
 
         need(wanted)
         found = []

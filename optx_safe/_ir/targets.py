@@ -28,7 +28,7 @@ class Target(NamedTuple):
     # saves traffic, and makes several results in one kernel, each in the place of an operand.
     fuses_freely: bool = True
     widens_products: bool = False  # It multiplies half precision in float32.
-    copies_layouts: bool = False  # Of a batched product's largest array, and of a loop's inputs.
+    copies_layouts: bool = False  # It copies the operands of some products and loops.
     fills_early: bool = False  # A task starts by zeroing all that its loops will write by rows.
     holds_all_rows: bool = False  # A turn may take its rows of every array at its start.
     # It stores each element's counters for random bits, and its indices for a maximum's place.

@@ -9,17 +9,30 @@ from optx_safe._planning.drafts import Costed
 from optx_safe._planning.search import Planner
 
 Memory = int | Literal["least"] | None
-_SLACK = 1.01  # The last percent of the bytes can cost much time, in small tiles.
+# The fewest bytes can cost much time. "least" allows some more for larger tiles,
+_FOR_TILES = 1.01
+# and some more for an order of work that takes at most this share of the leanest one's time.
+_FOR_ANOTHER_ORDER, _MUCH_FASTER = 1.05, 0.75
 
 
 def chosen(planner: Planner, memory: Memory, platform: str, copies: int) -> Costed | None:
     """`None` if no plan fits. By default it leaves room for `copies`, which no plan counts."""
     if memory is not None and memory != "least":
         return planner.fastest(memory)
-    least = planner.leanest.fewest_bytes
     size = _size_of_a_device(platform) if memory is None else None
+    least = _least(planner)
     free = 0 if size is None else size - least
-    return planner.fastest(max(math.ceil(_SLACK * least), least + min(free // 2, free - copies)))
+    return planner.fastest(least + max(min(free // 2, free - copies), 0))
+
+
+def _least(planner: Planner) -> int:
+    leanest = planner.leanest
+    sizes = [
+        draft.fewest_bytes
+        for draft in planner.starts_within(_FOR_ANOTHER_ORDER * leanest.fewest_bytes)
+        if draft.fewest_seconds <= _MUCH_FASTER * leanest.fewest_seconds
+    ]
+    return max(math.ceil(_FOR_TILES * leanest.fewest_bytes), min(sizes, default=0))
 
 
 def _size_of_a_device(platform: str) -> int | None:

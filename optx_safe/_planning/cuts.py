@@ -15,8 +15,10 @@ from optx_safe._ir.program import Var
 from optx_safe._ir.rules import rule_of
 from optx_safe._planning.drafts import Draft
 
-_WORTH_A_CHANGE = 0.01  # Of the peak, less the arguments.
-_LARGE_CHECKPOINT = 0.05  # Likewise. Each trial takes time, and like layers should keep like cuts.
+_WORTH_A_CHANGE = 0.97  # Of the peak, less the arguments.
+_LARGE_CHECKPOINT = 0.05  # Likewise. A cut for a smaller one is not changed by itself.
+# Each trial takes time for each forward operation.
+_EFFORT, _FEWEST_TRIALS = 4000, 3
 Places = tuple[int, ...]  # The positions at which pieces start, in order.
 Span = tuple[int, int, int]  # Some bytes, and the positions of their first and their last use.
 
@@ -48,45 +50,48 @@ class Cutter:
         return self._cuts(self._narrow())
 
     def leanest(self, draft: Callable[[Cuts], Draft], count: int, arguments: int) -> Cuts:
-        """It starts with the narrow places, and makes the best change while one lowers the peak.
+        """It starts with the narrow places, and makes each change that lowers the peak.
 
         Each checkpoint is kept `count` times.
         """
         best = self._narrow()
+        tried, trials = {best}, max(_FEWEST_TRIALS, _EFFORT // len(self._ops))
         while True:
             current = draft(self._cuts(best))
             least = current.likely_bytes - arguments
-            changes = [*self._all_changed(best), *self._one_changed(best, current, least / count)]
-            peaks = {
-                own: draft(self._cuts(own)).likely_bytes - arguments
-                for own in dict.fromkeys(tuple(sorted(set(own))) for own in changes)
-                if count * self._checkpoint_bytes(own) < least
-            }
-            if min(peaks.values(), default=least) >= (1 - _WORTH_A_CHANGE) * least:
+            for change in self._changes(best, current, least / count):
+                places = tuple(sorted(set(change)))
+                if len(tried) > trials:
+                    return self._cuts(best)
+                if places in tried or count * self._checkpoint_bytes(places) >= least:
+                    continue
+                tried.add(places)
+                if draft(self._cuts(places)).likely_bytes - arguments < _WORTH_A_CHANGE * least:
+                    best = places
+                    break
+            else:
                 return self._cuts(best)
-            best = min(peaks, key=peaks.__getitem__)
 
-    def _all_changed(self, places: Places) -> Iterator[Iterable[int]]:
-        """These change like layers alike."""
+    def _changes(self, places: Places, draft: Draft, peak: float) -> Iterator[Iterable[int]]:
+        """First those that change like layers alike."""
         yield self._thinned(places)
-        yield self._candidates
         yield self._thinned(self._candidates)
+        yield self._candidates
         yield *places, *self._narrowest(set(self._candidates).difference(places))
         widest = max(map(self._widths.__getitem__, places), default=0)
         yield [place for place in places if self._widths[place] < widest] or places
 
-    def _one_changed(self, places: Places, draft: Draft, peak: float) -> Iterator[Iterable[int]]:
-        """Where one checkpoint matters, it splits the largest piece, or drops or moves a cut."""
+        def matters(place: int) -> bool:
+            return self._checkpoint_bytes((place,)) > _LARGE_CHECKPOINT * peak
+
         piece = self._largest_piece(draft)
-        inside = self._narrowest(i for i in self._candidates if i in piece[1:])
-        if any(self._widths[i] > _LARGE_CHECKPOINT * peak for i in inside):
-            yield *places, *inside
-        for place in places:
-            if self._widths[place] > _LARGE_CHECKPOINT * peak:
-                others, i = set(places) - {place}, self._candidates.index(place)
-                yield others
-                if place in (piece.start, piece.stop):
-                    yield from ({*others, x} for x in self._candidates[max(i - 1, 0) : i + 2])
+        inside = self._narrowest(place for place in self._candidates if place in piece[1:])
+        yield *places, *filter(matters, inside)
+        for place in filter(matters, places):
+            others, i = set(places) - {place}, self._candidates.index(place)
+            yield others
+            if place in (piece.start, piece.stop):
+                yield from ({*others, near} for near in self._candidates[max(i - 1, 0) : i + 2])
 
     def _narrowest(self, places: Iterable[int]) -> list[int]:
         widths = {place: self._widths[place] for place in places}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from optx_safe._engine.decisions import Decisions
 from optx_safe._engine.gradient import Gradient
@@ -31,14 +31,18 @@ class Planner:
         assert best is not None
         return best
 
+    def starts_within(self, memory: float) -> Iterator[Draft]:
+        """The fastest come first."""
+        for start in reversed([*self.starts]):
+            if self._arguments + start.floor <= memory:
+                draft = self.draft(start.decisions())
+                if draft.fewest_bytes <= memory:
+                    yield draft
+
     def fastest(self, memory: float) -> Costed | None:
         """`None` if no plan fits."""
         best = None
-        for start in reversed([*self.starts]):
-            if self._arguments + start.floor > memory:
-                continue
-            if (draft := self.draft(start.decisions())).fewest_bytes > memory:
-                continue
+        for draft in self.starts_within(memory):
             rungs = ladder(self.lowering, draft)
             if best and rungs[-1].seconds >= best.seconds:
                 continue

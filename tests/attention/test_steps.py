@@ -83,7 +83,7 @@ def test_long_rows_run_in_blocks_by_default(name, call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "kernel"), [("in tiles", None), ("in groups", None), ("half held", stand_in)]
+    ("kind", "kernel"), [("in tiles", None), ("in groups", None), ("partly held", stand_in)]
 )
 def test_each_kind_of_plan_takes_it(kind, kernel, monkeypatch, small_blocks):
     plans.force(kind, monkeypatch, tile=2**8)

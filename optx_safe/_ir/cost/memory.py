@@ -7,6 +7,7 @@ from typing import NamedTuple
 from optx_safe._base.dtypes import is_half
 from optx_safe._ir.building import is_zeros
 from optx_safe._ir.cost.fusion import as_compiled, buffers_behind, device_bytes, stored, turns_of
+from optx_safe._ir.operands import transposes_its_left
 from optx_safe._ir.program import Op, Program, Var, last_uses, once_for_each_program
 from optx_safe._ir.rules import first_operand, rule_of
 from optx_safe._ir.targets import target_of, widens_to_slice
@@ -80,7 +81,7 @@ def _has_tasks(program: Program) -> bool:
 def _peak(program: Program, donated: frozenset[int]) -> int:
     moments = timeline(program, frozenset(program.inputs[i] for i in donated))
     peak = max((waiting + own + temporaries(op) for op, waiting, own in moments), default=0)
-    return peak + max(map(_copied_scores, program.ops), default=0)
+    return peak + max(map(_in_a_second_layout, program.ops), default=0)
 
 
 def _temporaries_of_a_loop(op: Op, donated: frozenset[int]) -> int:
@@ -127,8 +128,10 @@ def _widened_operands(op: Op) -> int:
     return sum(2 * _buffer_bytes(var) for var in (*op.inputs, *op.outputs) if is_half(var.dtype))
 
 
-def _copied_scores(op: Op) -> int:
-    """The largest array of a batched product, as in attention, in a second layout."""
+def _in_a_second_layout(op: Op) -> int:
+    """A product's left operand, or the largest array of a batched one. It may be made early."""
+    if transposes_its_left(op):
+        return _buffer_bytes(op.inputs[0])
     is_batched = op.name == "dot_general" and any(op.params["dimension_numbers"][1])
     if not is_batched or not target_of(op.inputs).copies_layouts:
         return 0
