@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import (
     any_model,
     attention,
+    equal_memory,
     finetuning,
     half_precision,
     headlines,
@@ -30,6 +31,7 @@ def main() -> None:
         "whole-steps": whole_step.times,
         "long-rows": real_batches.long_rows,
         "attention": attention.on_a_cpu,
+        "equal-memory": equal_memory.on_a_cpu,
         "tiles": real_batches.tiles,
         "held": recipes.held_by_optimizer,
         "real-gradients": real_gradients.run,

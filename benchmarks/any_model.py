@@ -96,36 +96,11 @@ def _peak_table() -> str:
     return pages.table(["Model", "Weights", "`train_step`", "Its `plan`", "Float32 Optax"], rows)
 
 
-def direct_bytes(step: Any, arguments: Any, compiler: H100Compiler) -> tuple[int, int]:
-    """The peak of a direct call, and the number of programs that it compiles.
-
-    The peak is the most that is alive between two calls, plus that call's own peak.
-    """
-    arguments = compiler.placed(arguments)
-    prepared = step._direct.prepared(*arguments[:3], arguments[3:], {})
-    calls, successors = prepared.calls, prepared.calls.successors
-    alive, peak = {var: var.nbytes for var in calls.inputs}, 0
-    borrowed = set(calls.inputs) - set(successors)
-    extra: dict[Any, int] = {}
-    for call in calls.calls:
-        donate = call.reusable({x for x in call.last_used - borrowed if x in alive}, successors)
-        if (id(call.kind), donate) not in extra:
-            inputs = compiler.placed(call.inputs)
-            task: Any = call.kind.compiled(donate, ())
-            memory = task.lower(*inputs).compile(compiler.options).memory_analysis()
-            extra[id(call.kind), donate] = peak_bytes(memory) - memory.argument_size_in_bytes
-        peak = max(peak, sum(alive.values()) + extra[id(call.kind), donate])
-        alive |= {var: var.nbytes for var in call.outputs}
-        for var in call.last_used - borrowed:
-            alive.pop(var, None)
-    return peak, len(extra)
-
-
 def direct_peak(config: Config, tokens: int, compiler: H100Compiler) -> str:
     model = flax_models.llama(config, "bfloat16")
     arguments = shapes(_INT8, model, np.zeros((4, tokens + 1), np.int32))
     start = time.perf_counter()
-    peak, programs = direct_bytes(ours(_INT8, model), arguments, compiler)
+    (peak, _), programs = compiler.direct_figures(ours(_INT8, model), arguments)
     size = weights(arguments[0])
     row = [
         f"{size / 1e9:.1f}B",

@@ -14,7 +14,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX loads.
 import optax
 
 import optx_safe
-from benchmarks import any_model, attention, clock, pages, real_batches, whole_step
+from benchmarks import any_model, attention, clock, equal_memory, pages, real_batches, whole_step
 from benchmarks.h100 import H100Compiler
 from benchmarks.timing import ADAMW, PAIRS, STEPS, Shapes, compiled_step, eight_bits, weights
 
@@ -110,11 +110,11 @@ def _steps(compiler: H100Compiler, misses: list[str]) -> str:
 
 
 def _budgets(compiler: H100Compiler, write: bool) -> str:
-    table, curves = real_batches.budgets(compiler)
+    table, points = real_batches.budgets(compiler)
     if write:
         from benchmarks import plot  # Only this needs matplotlib.
 
-        plot.peak_against_work(curves, pages.DOCS / "budgets.png")
+        plot.time_against_memory(points, pages.DOCS / "budgets.png")
     return table
 
 
@@ -129,7 +129,7 @@ def main() -> None:
         "h100-batches": lambda: real_batches.peak_table(compiler),
         "h100-budgets": lambda: _budgets(compiler, arguments.write),
         "h100-attention": lambda: attention.on_an_h100(compiler),
-        "h200-clock": lambda: real_batches.clock_errors(compiler),
+        "h100-equal-memory": lambda: equal_memory.on_an_h100(compiler),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=tables, help="all by default")

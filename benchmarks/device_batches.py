@@ -18,7 +18,7 @@ from benchmarks.real_cases import CASES, CLIPPED, INT8
 
 _MODULE = "benchmarks.device_batches"
 _CASES = "Llama 3.2 3B, 2 x 4,096", "Llama 3.1 8B, 1 x 8,192"
-_STEPS = "`train_step`", "With `memory=`", "Hand-tuned Optax"
+_STEPS = "`train_step`", '`memory="least"`', "Hand-tuned Optax"
 _CALLS = 4
 
 
@@ -38,7 +38,7 @@ def _measure(case_name: str, step_name: str) -> dict[str, Any]:
     if step_name == "Hand-tuned Optax":
         tx, (step, shapes) = CLIPPED, case.hand_tuned(has_cudnn=card.platform == "gpu")
     else:
-        memory = card.memory_stats()["bytes_limit"] if step_name == "With `memory=`" else None
+        memory = None if step_name == "`train_step`" else "least"
         tx, (step, shapes) = INT8, case.ours(memory=memory)
     step = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile()
     model = next((own for name, own in clock.CARDS.items() if name in card.device_kind), None)

@@ -50,6 +50,7 @@ class H100Compiler:
             "xla_gpu_autotune_level": 0,
             "xla_gpu_mock_custom_calls": True,
         }
+        self._tasks: dict[str, Figures] = {}
         names = pkgutil.resolve_name(_CUDNN_CALLS)
         names |= {kind: name.removeprefix("__cudnn$") for kind, name in names.items()}
 
@@ -65,6 +66,38 @@ class H100Compiler:
         compiled = lowered.compile(self.options)
         seconds = clock.seconds(compiled.as_text() or "", card)
         found = Figures(peak_bytes(compiled.memory_analysis()), seconds.total())
-        parts = ", ".join(f"{limit} {amount:.2f}" for limit, amount in seconds.items())
+        parts = ", ".join(f"{limit} {amount:.3g}" for limit, amount in seconds.items())
         print(f"{found}: {parts}", file=sys.stderr, flush=True)
         return found
+
+    def direct_figures(self, step: Any, shapes: Any) -> tuple[Figures, int]:
+        """Of a direct call, with the number of programs that it compiles. Python takes no time.
+
+        The peak is the most that is alive between two calls, plus that call's own peak.
+        """
+        arguments = self.placed(shapes)
+        calls = step._direct.prepared(*arguments[:3], arguments[3:], {}).calls
+        alive, peak, seconds = {var: var.nbytes for var in calls.inputs}, 0, 0.0
+        borrowed = set(calls.inputs) - set(calls.successors)
+        programs: dict[Any, Figures] = {}
+        for call in calls.calls:
+            dead = {var for var in call.last_used - borrowed if var in alive}
+            key = id(call.kind), call.reusable(dead, calls.successors)
+            if key not in programs:
+                task: Any = call.kind.compiled(key[1], ())
+                programs[key] = self._of_a_task(task.lower(*self.placed(call.inputs)))
+            peak = max(peak, sum(alive.values()) + programs[key].peak)
+            seconds += programs[key].seconds
+            alive |= {var: var.nbytes for var in call.outputs}
+            for var in call.last_used - borrowed:
+                alive.pop(var, None)
+        return Figures(peak, seconds), len(programs)
+
+    def _of_a_task(self, lowered: Any) -> Figures:
+        """Less its arguments. Steps with the same leaves share the optimizer's programs."""
+        if (text := lowered.as_text()) not in self._tasks:
+            compiled = lowered.compile(self.options)
+            memory = compiled.memory_analysis()
+            more = peak_bytes(memory) - memory.argument_size_in_bytes
+            self._tasks[text] = Figures(more, clock.seconds(compiled.as_text()).total())
+        return self._tasks[text]

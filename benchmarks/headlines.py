@@ -19,8 +19,7 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
 
 
 def memory() -> str:
-    columns = "Model, rows x tokens", "`train_step`, GB", "Hand-tuned Optax, GB"
-    columns += "`train_step`, s", "Optax, s"
+    columns = "Model, rows x tokens", "By default", '`memory="least"`', "Hand-tuned Optax"
     rows = [[row[key] for key in columns] for row in pages.read("h100-batches")]
     return pages.table(columns, rows)
 

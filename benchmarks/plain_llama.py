@@ -14,6 +14,7 @@ LLAMA_3B = Config(128_256, 3072, 8192, 28, 24, 8, tie_word_embeddings=True)
 LLAMA_8B = Config(128_256, 4096, 14_336, 32, 32, 8)
 _END_OF_TEXT = 0
 _CHUNK = 2048  # Tokens of a row.
+_EXPERTS_OF_A_TOKEN = 2
 
 
 class Llama(NamedTuple):
@@ -26,6 +27,7 @@ class Llama(NamedTuple):
     is_packed: bool = False  # Whether a token sees only its own document.
     is_chunked: bool = False  # Whether the loss takes some tokens at a time.
     compute_dtype: str | None = None  # To which each weight is cast where it is used.
+    experts: int = 0  # Of each MLP, which then runs in `ragged_dot`.
 
     def hand_tuned(self, has_cudnn: bool = True) -> "Llama":
         """As an expert would write it for Optax, which needs float32 weights."""
@@ -85,7 +87,7 @@ class Llama(NamedTuple):
             layers = [own | more for own, more in zip(base["layers"], adapters, strict=True)]
         return self.loss(base | {"layers": layers}, rows)
 
-    def _matrices(self) -> dict[str, tuple[int, int]]:
+    def _matrices(self) -> dict[str, tuple[int, ...]]:
         config = self.config
         width, hidden = config.hidden_size, config.intermediate_size
         keys = (config.num_key_value_heads or config.num_attention_heads) * config.head_size
@@ -95,7 +97,11 @@ class Llama(NamedTuple):
             "v": (width, keys),
             "o": (width, width),
         }
-        return attention | {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        if self.experts:
+            mlp = {name: (self.experts, *shape) for name, shape in mlp.items()}
+            mlp["router"] = width, self.experts
+        return attention | mlp
 
     def _layers(self, layer: dict[str, Any]) -> Tree:
         def arrays(*leading: int) -> Tree:
@@ -135,7 +141,20 @@ class Llama(NamedTuple):
         h = self._attend(_rotated(q), _rotated(k), v, mask)
         x += linear(h.reshape(x.shape), "o")
         h = _norm(x, w["mlp_norm"])
+        if self.experts:
+            return x + _mixture(h.reshape(-1, h.shape[-1]), w).reshape(x.shape)
         return x + linear(jax.nn.silu(linear(h, "gate")) * linear(h, "up"), "down")
+
+
+def _mixture(x: jax.Array, w: Tree) -> jax.Array:
+    scores, chosen = jax.lax.top_k(x @ w["router"], _EXPERTS_OF_A_TOKEN)
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.bincount(chosen.ravel(), length=w["router"].shape[1])
+    dot = functools.partial(jax.lax.ragged_dot, group_sizes=sizes)
+    rows = x[order // _EXPERTS_OF_A_TOKEN]
+    rows = dot(jax.nn.silu(dot(rows, w["gate"])) * dot(rows, w["up"]), w["down"])
+    rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    return jnp.sum(jax.nn.softmax(scores)[..., None] * rows, 1)
 
 
 def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:

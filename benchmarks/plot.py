@@ -2,11 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 _TORCH = {"Adadelta": "PyTorch Adadelta, compiled", "Momentum SGD": "PyTorch momentum SGD, fused"}
 _BAR = 0.27
+_STYLES: list[dict[str, Any]] = [
+    {"color": "#0072b2", "marker": "o"},
+    {"color": "#e69f00", "marker": "o"},
+    {"color": "#555555", "marker": "s", "linestyle": ""},
+    {"color": "#555555", "marker": "x", "linestyle": "", "markersize": 9},
+]
 
 
 def step_times(steps: Sequence[str], ms: Mapping[str, float], weights: int, path: Path) -> None:
@@ -47,13 +54,14 @@ def loss_curves(curves: Mapping[str, Sequence[float]], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def peak_against_work(curves: Mapping[str, Sequence[tuple[float, float]]], path: Path) -> None:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+def time_against_memory(points: Mapping[str, Sequence[tuple[int, float]]], path: Path) -> None:
+    """Each point has bytes and seconds. A contestant with one point gets a mark."""
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for (label, points), color in zip(curves.items(), ("#0072b2", "#e69f00"), strict=True):
-        peaks, works = zip(*sorted(points), strict=True)
-        axes.step(peaks, works, "o-", where="post", color=color, label=label)
-    axes.set(xlabel="Planned peak, GB", ylabel="Work, over one plain gradient's", ylim=(0.9, None))
+    for (label, own), style in zip(points.items(), _STYLES, strict=True):
+        peaks, seconds = zip(*sorted(own), strict=True)
+        axes.plot([peak / 1e9 for peak in peaks], seconds, label=label, **style)
+    axes.set(xlabel="Compiled peak, GB", ylabel="A step by the clock, s", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=120)

@@ -1,19 +1,19 @@
 """`train_step` on long rows and many micro-batches, for an unchanged Llama in plain JAX."""
 
-import functools
+import collections
 import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 
-import optx_safe
-from benchmarks import any_model, clock, pages
-from benchmarks.h100 import H100Compiler
+from benchmarks import pages
+from benchmarks.h100 import Figures, H100Compiler
 from benchmarks.plain_llama import LLAMA_3B
 from benchmarks.real_cases import CASES, CLIPPED, INT8, Case, started
 from benchmarks.timing import (
@@ -25,57 +25,58 @@ from examples.llama import Config
 from optx_safe._ir import tiling
 
 _LLAMA_40M = Config(32_000, 512, 1536, 8, 8, tie_word_embeddings=True)
-_H200_BUDGET = 142 * 10**9  # 95% of the card.
+_H100_LIMIT = 63_750_000_000  # JAX takes three quarters of a card by default.
+_BUDGETS: list[tuple[Case, Sequence[Any]]] = [
+    (Case(LLAMA_3B, 2, 4096), ["least", 19.5e9, 22e9, 26e9, 40e9]),
+    (Case(LLAMA_3B, 1, 16_384), [28e9]),
+]
 _LLAMA_10M = Config(16_000, 256, 768, 4, 4, tie_word_embeddings=True)
 
 
 def peak_table(compiler: H100Compiler) -> str:
+    """A compiler has no device to ask, so the default's budget is worked out here."""
     rows = []
     for name, case in CASES.items():
-        step, shapes = case.ours()
-        ours, theirs = compiler.figures(step, shapes), compiler.figures(*case.hand_tuned())
-        direct, _ = any_model.direct_bytes(*case.ours(is_stacked=False), compiler)
-        peaks = ours.peak, step.plan(*compiler.placed(shapes)).peak_bytes, direct, theirs.peak
-        times = [f"{one.seconds:.2f}" for one in (ours, theirs)]
-        rows.append([name, *(f"{peak / 1e9:,.1f}" for peak in peaks), *times])
+        step, shapes = case.ours(memory="least")
+        planned, least = (
+            step.plan(*compiler.placed(shapes)).peak_bytes,
+            compiler.figures(step, shapes),
+        )
+        default, free = least, _H100_LIMIT - planned
+        if free > 0:
+            default = compiler.figures(*case.ours(memory=planned + free // 2))
+        figures = default, least, compiler.figures(*case.hand_tuned())
+        rows.append([name, *map(str, figures), f"{planned / 1e9:.1f} GB"])
         print(rows[-1], file=sys.stderr, flush=True)
-    columns = "`train_step`, GB", "Its `plan`", "A list, called directly", "Hand-tuned Optax, GB"
-    return pages.table(["Model, rows x tokens", *columns, "`train_step`, s", "Optax, s"], rows)
+    columns = "By default", '`memory="least"`', "Hand-tuned Optax", 'The `plan` of `"least"`'
+    return pages.table(["Model, rows x tokens", *columns], rows)
 
 
-def clock_errors(compiler: H100Compiler) -> str:
-    """The steps that were really run on an H200, all with XLA's attention."""
-    case, rows = Case(LLAMA_3B, 2, 4096), []
-    steps = [case.ours(attention=False, memory=memory) for memory in (None, _H200_BUDGET)]
-    for run, step in zip(pages.read("h200-runs"), [*steps, case.float32()], strict=True):
-        real, seconds = float(run["A step, s"]), compiler.figures(*step, clock.H200).seconds
-        rows.append([run["Step"], f"{real:.2f}", f"{seconds:.2f}", f"{seconds / real - 1:+.0%}"])
-    return pages.table(["Step", "Really, s", "By the clock", "Error"], rows)
-
-
-def budgets(compiler: H100Compiler) -> tuple[str, dict[str, list[tuple[float, float]]]]:
-    """A table for the stack, and the planned peaks and works of the stack and the list."""
-    case, rows, curves = Case(LLAMA_3B, 1, 2048), [], {}
-    for label, is_stacked in (("A stack of layers", True), ("A list of layers", False)):
-        _, shapes = case.ours(is_stacked)
-        plan_within = functools.partial(_plan, case, is_stacked, compiler.placed(shapes))
-        leanest = plan_within(None)
-        curves[label] = [(leanest.peak_bytes / 1e9, leanest.work)]
-        for more in (0, 4.5, 100) if is_stacked else (1.2, 2.4, 3.4, 4.5, 8, 100):
-            memory = int(leanest.peak_bytes + more * leanest.weights)
-            plan = plan_within(memory)
-            curves[label].append((plan.peak_bytes / 1e9, plan.work))
-            if is_stacked:
-                peak, seconds = compiler.figures(*case.ours(memory=memory))
-                sizes = [f"{size / 1e9:.1f}" for size in (memory, plan.peak_bytes, peak)]
-                rows.append([*sizes, f"{plan.work:.2f}", f"{seconds:.2f}"])
-    peak, seconds = compiler.figures(*case.hand_tuned())
-    rows.append(["Hand-tuned Optax", "-", f"{peak / 1e9:.1f}", "-", f"{seconds:.2f}"])
-    return pages.table(["`memory`, GB", "Its `plan`", "Compiled", "Work", "s"], rows, 0), curves
-
-
-def _plan(case: Case, is_stacked: bool, shapes: Any, memory: int | None) -> optx_safe.Plan:
-    return case.ours(is_stacked, memory=memory)[0].plan(*shapes)
+def budgets(compiler: H100Compiler) -> tuple[str, dict[str, list[Figures]]]:
+    """A table, and for a plot the figures of each contestant on the first batch."""
+    rows, points = [], collections.defaultdict(list)
+    for case, sizes in _BUDGETS:
+        baseline = compiler.figures(*case.hand_tuned())
+        for memory in sizes:
+            step, shapes = case.ours(memory=memory)
+            plan = step.plan(*compiler.placed(shapes))
+            stack = compiler.figures(step, shapes)
+            listed, _ = compiler.direct_figures(*case.ours(is_stacked=False, memory=memory))
+            budget = '`"least"`' if memory == "least" else f"{memory / 1e9:g} GB"
+            figures = Figures(plan.peak_bytes, plan.seconds), stack
+            ratios = (f"{one.seconds / baseline.seconds:.2f}" for one in (stack, listed))
+            row = [f"{case.rows} x {case.tokens:,}", budget, *map(str, figures), *ratios]
+            rows.append([*row, f"{listed.peak / 1e9:.1f} GB"])
+            print(rows[-1], file=sys.stderr, flush=True)
+            if case is _BUDGETS[0][0]:
+                points["A stack"].append(stack)
+                points["A list, called directly"].append(listed)
+        points.setdefault("Hand-tuned Optax", [baseline])
+    points["Hand-tuned, with 8-bit state"] = [
+        compiler.figures(*_BUDGETS[0][0].hand_tuned_in_8_bits())
+    ]
+    columns = "`plan`", "A stack, compiled", "Its time over Optax's", "A list's", "The list's peak"
+    return pages.table(["Rows x tokens", "`memory`", *columns], rows, 2), points
 
 
 def tiles() -> str:

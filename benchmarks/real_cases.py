@@ -32,61 +32,80 @@ class Case(NamedTuple):
 
     def ours(self, is_stacked: bool = True, **settings: Any) -> tuple[Any, Any]:
         """The step, and the shapes of its arguments."""
-        loss, shapes = self._problem(self._model._replace(is_stacked=is_stacked), INT8)
+        loss, shapes = self._problem(self.model._replace(is_stacked=is_stacked), INT8)
         settings |= {"count": self.parts, "max_norm": 1.0, "donate": True}
         return optx_safe.train_step(INT8, loss, **settings), shapes
 
     def hand_tuned(self, has_cudnn: bool = True) -> tuple[Any, Any]:
         """Optax, with bfloat16 products, cuDNN, a checkpoint on each layer and a loss in chunks."""
-        return self._ordinary(self._model.hand_tuned(has_cudnn), CLIPPED)
+        return self._ordinary(self.model.hand_tuned(has_cudnn), CLIPPED)
 
     def float32(self) -> tuple[Any, Any]:
         """Optax, with only a checkpoint on each layer."""
-        return self._ordinary(self._model._replace(dtype="float32", is_checkpointed=True), CLIPPED)
+        return self._ordinary(self.model._replace(dtype="float32", is_checkpointed=True), CLIPPED)
 
     def checkpointed(self) -> tuple[Any, Any]:
         """Our optimizer in an ordinary step, with a checkpoint on each layer."""
-        return self._ordinary(self._model._replace(is_checkpointed=True), CLIPPED_INT8)
+        return self._ordinary(self.model._replace(is_checkpointed=True), CLIPPED_INT8)
+
+    def hand_tuned_in_8_bits(self) -> tuple[Any, Any]:
+        """As `hand_tuned`, with our optimizer on bfloat16 weights."""
+        model = self.model.hand_tuned()._replace(dtype="bfloat16", compute_dtype=None)
+        return self._ordinary(model, CLIPPED_INT8)
 
     @property
-    def _model(self) -> Llama:
+    def model(self) -> Llama:
         return Llama(self.config, **self.written)
 
-    def _ordinary(self, model: Llama, tx: Any) -> tuple[Any, Any]:
-        loss, shapes = self._problem(model, tx)
-
-        def step(params: Any, state: Any, *inputs: Any) -> Any:
-            if self.parts == 1:
-                value, grads = jax.value_and_grad(loss)(params, *inputs)
-            else:
-                value, grads = optx_safe.microbatched_grad(loss, self.parts)(params, *inputs)
-            return *advance(tx, params, state, grads), {"loss": value}
-
-        return step, shapes
-
-    def _problem(self, model: Llama, tx: Any) -> tuple[Any, Any]:
+    def loss(self, model: Llama) -> tuple[Any, Any]:
+        """With the shapes of its arguments."""
         rows = jax.ShapeDtypeStruct((self.rows, self.tokens + 1), "int32")
         if not self.rank:
-            return model.loss, (model.shapes(), jax.eval_shape(tx.init, model.shapes()), rows)
+            return model.loss, (model.shapes(), rows)
         adapters, base = model.adapter_shapes(self.rank), model._replace(dtype="bfloat16")
 
         def loss(adapters: Any, rows: jax.Array, weights: Any) -> jax.Array:
             return base.adapted_loss(optax.tree.cast(adapters, jnp.bfloat16), rows, weights)
 
-        return loss, (adapters, jax.eval_shape(tx.init, adapters), rows, base.shapes())
+        return loss, (adapters, rows, base.shapes())
+
+    def _ordinary(self, model: Llama, tx: Any) -> tuple[Any, Any]:
+        loss, shapes = self._problem(model, tx)
+        return ordinary_step(tx, loss, self.parts), shapes
+
+    def _problem(self, model: Llama, tx: Any) -> tuple[Any, Any]:
+        loss, (params, *inputs) = self.loss(model)
+        return loss, (params, jax.eval_shape(tx.init, params), *inputs)
+
+
+def ordinary_step(tx: Any, loss: Any, parts: int) -> Any:
+    def step(params: Any, state: Any, *inputs: Any) -> Any:
+        if parts == 1:
+            value, grads = jax.value_and_grad(loss)(params, *inputs)
+        else:
+            value, grads = optx_safe.microbatched_grad(loss, parts)(params, *inputs)
+        return *advance(tx, params, state, grads), {"loss": value}
+
+    return step
+
+
+def random_like(shapes: Any) -> Any:
+    """Small weights, and tokens or labels below 1,000."""
+    rng = np.random.default_rng(0)
+
+    def random(like: Any) -> jax.Array:
+        if like.dtype == "int32":
+            return jnp.asarray(rng.integers(0, 1000, like.shape))
+        return jnp.asarray((0.02 * rng.standard_normal(like.shape, np.float32)).astype(like.dtype))
+
+    return jax.tree.map(random, shapes)
 
 
 def started(step: Any, shapes: Any, tx: Any) -> tuple[Any, tuple[Any, Any], Any]:
     """The jitted step, random weights with their state, and a batch."""
-    rng = np.random.default_rng(0)
-
-    def random(like: Any) -> jax.Array:
-        values = 0.02 * rng.standard_normal(like.shape, np.float32)
-        return jnp.asarray(values.astype(like.dtype))
-
-    params = jax.tree.map(random, shapes[0])
+    params, rows = random_like((shapes[0], shapes[2]))
     jitted = jax.jit(lambda *arguments: step(*arguments)[:2], donate_argnums=(0, 1))
-    return jitted, (params, tx.init(params)), jnp.asarray(rng.integers(0, 1000, shapes[2].shape))
+    return jitted, (params, tx.init(params)), rows
 
 
 CASES = {

@@ -47,7 +47,7 @@ def timeline(program: Program, donated: frozenset[Var]) -> Iterator[Moment]:
 def temporaries(op: Op) -> int:
     """What an operation needs besides its inputs and its results."""
     if not op.bodies:
-        return rule_of(op).scratch(op) + _widened_operands(op)
+        return rule_of(op).scratch(op)
     donated = frozenset(position - first_operand(op) for position in op.overwrites.values())
     if op.loop:
         return _temporaries_of_a_loop(op, donated)
@@ -80,7 +80,8 @@ def _has_tasks(program: Program) -> bool:
 @once_for_each_program
 def _peak(program: Program, donated: frozenset[int]) -> int:
     moments = timeline(program, frozenset(program.inputs[i] for i in donated))
-    peak = max((waiting + own + temporaries(op) for op, waiting, own in moments), default=0)
+    each = zip(moments, _widened_copies(program), strict=True)
+    peak = max((x.waiting + x.results + temporaries(x.op) + wide for x, wide in each), default=0)
     return peak + max(map(_in_a_second_layout, program.ops), default=0)
 
 
@@ -122,10 +123,21 @@ def _hoisted(body: Program, changing: frozenset[int]) -> int:
     return found
 
 
-def _widened_operands(op: Op) -> int:
-    if not rule_of(op).flops(op) or not target_of(op.inputs).widens_products:
-        return 0
-    return sum(2 * _buffer_bytes(var) for var in (*op.inputs, *op.outputs) if is_half(var.dtype))
+def _widened_copies(program: Program) -> Iterator[int]:
+    """At each operation. One float32 copy of an operand serves all the products that read it."""
+    widens = target_of(program.inputs).widens_products
+    uses = [
+        [var for var in (*op.inputs, *op.outputs) if is_half(var.dtype)]
+        if widens and rule_of(op).flops(op)
+        else []
+        for op in program.ops
+    ]
+    last_use, copies = last_uses(uses), {}
+    for position, own in enumerate(uses):
+        copies |= {var: 2 * _buffer_bytes(var) for var in own}
+        yield sum(copies.values())
+        for var in {var for var in own if last_use[var] == position}:
+            del copies[var]
 
 
 def _in_a_second_layout(op: Op) -> int:
