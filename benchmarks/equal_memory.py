@@ -64,7 +64,9 @@ def on_an_h100(compiler: H100Compiler, names: Iterable[str] = ()) -> str:
     problems = {
         "Llama 3.1 8B, 1 x 8,192": llama(Case(LLAMA_8B, 1, 8192)),
         "8B with LoRA, 1 x 8,192": llama(Case(LLAMA_8B, 1, 8192, rank=16)),
-        "Llama 3.2 3B, 16 x 4,096, `count=16`": llama(Case(LLAMA_3B, 16, 4096, 16)),
+        "Llama 3.2 3B, 16 x 4,096, `count=16`": llama(
+            Case(LLAMA_3B, 16, 4096, 16), wrapped=functools.partial(_int8, grad_dtype="float32")
+        ),
         "32 experts, 2.7B, 2 x 4,096": llama(Case(_EXPERTS, 2, 4096, written={"experts": 32})),
         "ViT-B, 256 images": Problem(
             vit.loss, tuned, (vit.shapes(), vit.batch(256)), optx_safe.mixed_precision

@@ -100,6 +100,9 @@ def _forward(blocks: Blocks, qkv: QueryKeyValue, sources: Arrays, is_needed: Any
     over_pairs = jax.checkpoint(functools.partial(_over_pairs, pairs, turn), prevent_cse=False)
     running = empty(q[..., : pairs.queries.size, :], wide)
     rows, result = over_pairs(running, empty(q, blocks.dtype), is_needed)
+    # This changes nothing. But under a user's checkpoint JAX would prune the rows from the loop,
+    # which no plan could then keep.
+    result = jnp.where(jnp.isnan(rows.top + rows.total), jnp.nan, result)
     return (result, rows), (qkv, sources, is_needed, rows, result)
 
 

@@ -144,6 +144,7 @@ class Pieces:
     def _leaves(self, var: Var, piece: int) -> bool:
         """Whether anything needs it after the backward work of its piece."""
         is_final = var in self._weights_of or self._is_result(var) or var in self._made_once
+        is_final |= var in self.checkpoints
         return is_final or self._last_read.get(var, piece) < piece
 
     @functools.cached_property

@@ -27,6 +27,8 @@ class Target(NamedTuple):
     # It fuses into reductions and concatenations, computes a value again for each reader if that
     # saves traffic, and makes several results in one kernel, each in the place of an operand.
     fuses_freely: bool = True
+    # Once an update's values for each row leave its cache, it stores what their reductions read.
+    cached_rows: float = math.inf
     widens_products: bool = False  # It multiplies half precision in float32.
     copies_layouts: bool = False  # It copies the operands of some products and loops.
     fills_early: bool = False  # A task starts by zeroing all that its loops will write by rows.
@@ -37,7 +39,7 @@ class Target(NamedTuple):
 
 
 # An H100. Its float32 products are in TF32.
-_GPU = Target(650e12, 325e12, 2.8e12, math.inf, launch=3e-6)
+_GPU = Target(650e12, 325e12, 2.8e12, math.inf, launch=3e-6, cached_rows=2**18)
 # A v5p, from its data sheet.
 _TPU = Target(320e12, 320e12, 2.2e12, math.inf, launch=1e-6, has_ragged_products=True)
 # Two cores of an AMD EPYC, with AVX2.

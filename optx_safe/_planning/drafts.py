@@ -7,7 +7,7 @@ tiles that fit beside what waits while it runs.
 import collections
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from optx_safe._engine import passes, rows
@@ -32,7 +32,7 @@ class _Kind(NamedTuple):
     gradient: int | None  # Its position among the inputs of a job.
 
 
-class _Finished(NamedTuple):
+class Finished(NamedTuple):
     body: Program
     temporaries: int
     seconds: float
@@ -41,8 +41,7 @@ class _Finished(NamedTuple):
 
 class Costed(NamedTuple):
     schedule: Schedule  # With each task in its way.
-    ways: Mapping[Op, Way]
-    whole: Sequence[Whole]
+    draft: "Draft"
     peak: int  # In bytes, with the arguments.
     seconds: float
 
@@ -90,14 +89,18 @@ class Draft:
         ways = {x: next(w for w in self._ways(x) if self._peak(x, w) <= memory) for x in self._held}
         finished = {kind: _finished(*kind, way) for kind, way in ways.items()}
         old = self.schedule.program
-        ops = {op.replace(bodies=[finished[kind].body]): kind for op, kind in self._kinds.items()}
+        ops = [op.replace(bodies=[finished[kind].body]) for op, kind in self._kinds.items()]
         return Costed(
-            self.schedule._replace(program=Program(old.inputs, list(ops), old.outputs)),
-            ways={op: ways[kind] for op, kind in ops.items()},
-            whole=[one for own in finished.values() for one in own.whole],
+            self.schedule._replace(program=Program(old.inputs, ops, old.outputs)),
+            draft=self,
             peak=max(map(self._peak, ways, ways.values()), default=self._arguments),
             seconds=sum(times * finished[kind].seconds for kind, times in self._times.items()),
         )
+
+    def in_the_smallest_tiles(self) -> list[Finished]:
+        """The tasks of the loss."""
+        kinds = (kind for kind in self._held if not kind.is_update)
+        return [_finished(*kind, [*self._ways(kind)][-1]) for kind in kinds]
 
     @functools.cached_property
     def _bottleneck(self) -> tuple[int, Op | None]:
@@ -152,14 +155,14 @@ def _finished(
     overwrites: tuple[tuple[int, int], ...],
     gradient: int | None,
     way: Way,
-) -> _Finished:
+) -> Finished:
     if way == "in blocks":
         assert gradient is not None
         body, way = rows.in_blocks(body, rows.Access(gradient, overwrites)), None
     task = task_op(Task(is_update=is_update), body, body.inputs, body.outputs, dict(overwrites))
     body, whole = passes.finished(task, way)
     task = task.replace(bodies=[body])
-    return _Finished(body, cost.temporaries(task), cost.seconds_of(task), whole)
+    return Finished(body, cost.temporaries(task), cost.seconds_of(task), whole)
 
 
 @once_for_each_program

@@ -15,6 +15,7 @@ from optx_safe._engine.lowering import Lowering
 from optx_safe._engine.pieces import Stage
 from optx_safe._engine.stacks.pairs import Keeping
 from optx_safe._ir import cost
+from optx_safe._ir.loops import body_of
 from optx_safe._ir.program import Var
 from optx_safe._planning import residuals
 from optx_safe._planning.drafts import Draft
@@ -78,11 +79,13 @@ class _Moves:
             held |= weights
             size = sum(self._held_bytes(weight) for weight in weights)
             seconds = self._later_runs * sum(map(_seconds, stages))
-            loop = self._pieces.ops[group[0]][0].loop
-            turns = max(loop.turns, 1) if loop and loop.is_stack and len(group) == 1 else 1
-            for layers in range(1, turns + 1):
+            turns, stacking = self._in_a_stack(stages) if len(group) == 1 else (1, 0)
+            # Where it costs more to hold a layer's gradient than to compute it, all go at once.
+            shares = range(1, turns + 1) if stacking < seconds / turns else [turns]
+            for layers in shares:
                 own = (group[0], 0) if layers == turns else (group[0] + 1, layers)
-                yield _Move(size / turns, seconds / turns, functools.partial(_holding, *own))
+                saved = seconds / len(shares) - (stacking if len(shares) > 1 else 0)
+                yield _Move(size / len(shares), saved, functools.partial(_holding, *own))
 
     def in_pieces(self) -> Iterator[_Move]:
         """Later pieces come first, since their residuals are freed first."""
@@ -108,6 +111,14 @@ class _Moves:
                     )
                     make = functools.partial(_keeping, len(self._pairs), number, own)
                     yield self._between(old, new, make, pair.turns / len(shares))
+
+    def _in_a_stack(self, stages: Sequence[Stage]) -> tuple[int, float]:
+        """Its turns, and the seconds that it takes to hold the gradients of one."""
+        for stage in stages:
+            if (stack := stage.stack) and stack.loop and stack.loop.split is None:
+                rows = [out.inner for out in body_of(stack).outs if out.how]
+                return max(stack.loop.turns, 1), sum(map(cost.seconds_to_stack, rows))
+        return 1, 0
 
     def _in_a_stage(self, stage: Stage) -> Iterator[_Move]:
         """Like pieces share one program, whose levels are found once."""

@@ -48,7 +48,9 @@ class Planner:
                 continue
             fitting = rungs[: self._last_that_fits(rungs, memory) + 1]
             candidates = [rung.decisions for rung in reversed(fitting)]
-            best = self._fastest_of(candidates, memory, best)
+            best = self._fastest_of(
+                candidates, memory, self._fastest_of(candidates[-1:], memory, best)
+            )
             if len(fitting) == len(rungs) and draft.schedule.has_one_backward_pass:
                 best = self._fastest_of([self.starts.ordinary()], memory, best)
         return best

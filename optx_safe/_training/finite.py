@@ -1,12 +1,14 @@
 """Telling whether a step would write something that is not finite."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from optx_safe._base.dtypes import is_half, is_trainable
+from optx_safe._base.trees import Shape
 from optx_safe._numerics import codes
 
 # An array of weights or of state, with its header if it holds codes.
@@ -29,5 +31,8 @@ def _stays_finite(old: Stored, new: Stored) -> jax.Array:
 
 @jax.jit
 def all_stay_finite(pairs: Sequence[tuple[Stored, Stored]]) -> jax.Array:
-    flags = [jnp.all(_stays_finite(old, new)) for old, new in pairs]
-    return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
+    """Arrays of one shape share a reduction, and so one pass over the update."""
+    by_shape: dict[Shape, jax.Array] = {}
+    for flags in itertools.starmap(_stays_finite, pairs):
+        by_shape[flags.shape] = by_shape[flags.shape] & flags if flags.shape in by_shape else flags
+    return functools.reduce(jnp.logical_and, map(jnp.all, by_shape.values()), jnp.asarray(True))

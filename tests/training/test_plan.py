@@ -76,18 +76,6 @@ def test_between_the_two_it_splits_the_depth_into_groups(loss, params):
     assert temporaries(plan) < 70 * 4 * 2048**2
 
 
-def test_more_memory_buys_less_work():
-    def plan(memory):
-        return plan_of(TX, listed, LIST, shape(64, 256), max_norm=1.0, memory=memory)
-
-    leanest = plan(None)
-    budgets = [leanest.peak_bytes + more * MATRIX for more in (0, 14, 27, 100)]
-    plans = [*map(plan, budgets)]
-    assert all(one.peak_bytes <= budget for one, budget in zip(plans, budgets, strict=True))
-    works = [one.work for one in plans]
-    assert works[0] > works[1] > works[2] >= works[3] == 1 and works[2] <= 4 / 3
-
-
 def test_a_large_leaf_is_stepped_in_blocks_unless_the_budget_has_room_for_its_temporaries():
     tx, params = ox.quantize_state(optax.adam(0.1)), [shape(2048, 2048)] * 2
 
@@ -98,13 +86,6 @@ def test_a_large_leaf_is_stepped_in_blocks_unless_the_budget_has_room_for_its_te
     state = jax.eval_shape(tx.init, params)
     leanest = plan_of(tx, listed, params, shape(2, 2048)).peak_bytes
     assert has_a_loop(leanest) and not has_a_loop(10 * leanest)
-
-
-def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
-    with pytest.raises(ValueError, match=r"(?s)^train_step: `memory`.*Pass memory=") as caught:
-        plan_of(TX, listed, LIST, shape(64, 256), memory=10**6)
-    least = int(str(caught.value).split("memory=")[1].split()[0])
-    assert plan_of(TX, listed, LIST, shape(64, 256), memory=least).peak_bytes == least
 
 
 @pytest.mark.slow

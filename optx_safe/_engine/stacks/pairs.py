@@ -14,7 +14,7 @@ from typing import NamedTuple
 from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder
 from optx_safe._ir.loops import Body, In, Out, body_of, carries, in_two_parts, with_body
-from optx_safe._ir.program import SCANNED, Op, Program, Rows, Var, closed
+from optx_safe._ir.program import SCANNED, SMALL, Op, Program, Rows, Var, closed
 from optx_safe._ir.pruning import part, pruned_op
 from optx_safe._ir.replays import without_replays
 from optx_safe._ir.rules import rule_of
@@ -38,7 +38,7 @@ class Pair:
         residuals: Its values that a `Keeping` may name.
     """
 
-    def __init__(self, forward: Op, backward: Op) -> None:
+    def __init__(self, forward: Op, backward: Op, program: Program) -> None:
         assert forward.loop
         self.forward, self.backward, self.turns = forward, backward, forward.loop.turns
         self._first, self._second = first, second = body_of(forward), body_of(backward)
@@ -65,8 +65,11 @@ class Pair:
         results = builder.inline(backward.bodies[0], arguments)
         # Both bodies may cast one weight, or compute one mask.
         own = [op.replace(is_replay=op.is_replay or rule_of(op).fuses) for op in builder.ops]
-        both = without_replays(closed([*again, *own], results))
-        self._both = closed([op.replace(is_replay=False) for op in both.ops], both.outputs)
+        hoisted = _hoisted([*first.ins, *second.ins], program)
+        both = without_replays(closed([*hoisted, *again, *own], results))
+        outside = {var for op in hoisted for var in op.outputs}
+        inside = [op.replace(is_replay=False) for op in both.ops if outside.isdisjoint(op.outputs)]
+        self._both = closed(inside, both.outputs)
         # The forward body has printed already.
         self._effects = [op for op in self._both.ops[len(again) :] if op.has_effects]
 
@@ -88,6 +91,8 @@ class Pair:
         return with_body(forward, *firsts), with_body(backward, *seconds)
 
     def _read(self, port: In) -> Var:
+        if port.rows is None:
+            return port.outer
         if (port.outer, port.rows) not in self._given:
             self._ins.append(port._replace(inner=port.inner.fresh()))
             self._given[port.outer, port.rows] = self._ins[-1].inner
@@ -108,11 +113,26 @@ class Pair:
         return self._first._replace(outs=written), Body(read, list(turn.ops), outs)
 
 
+def _hoisted(ports: Sequence[In], program: Program) -> list[Op]:
+    """What JAX has taken out of a forward loop, a checkpoint's backward loop computes again."""
+    large = max([SMALL, *(port.inner.size for port in ports)])
+
+    def is_given(var: Var) -> bool:
+        op = program.makers[var]
+        return var.size > large or op.runs_once or bool(op.bodies or rule_of(op).flops(op))
+
+    ops = program.live([port.outer for port in ports if port.rows is None], is_known=is_given)
+    return [op.replace(is_replay=True) for op in ops]
+
+
 def are_a_pair(forward: Op, backward: Op) -> bool:
     """For a stack, or a loop with a `jax.checkpoint` round its body."""
-    written = {(x.outer, x.how) for x in body_of(forward).outs if isinstance(x.how, Rows)}
-    reads_it = any((port.outer, port.rows) in written for port in body_of(backward).ins)
-    has_a_checkpoint = any(op.is_replay for op in backward.bodies[0].ops)
+    first, second = body_of(forward), body_of(backward)
+    has_a_checkpoint = any(op.is_replay for op in second.ops)
+    shared = {(out.outer, out.how) for out in first.outs if isinstance(out.how, Rows)}
+    if has_a_checkpoint and not forward.is_stack:  # It may stack nothing, as in `lax.map`.
+        shared |= {(port.outer, port.rows) for port in first.ins if port.rows}
+    reads_it = any((port.outer, port.rows) in shared for port in second.ins)
     return reads_it and (forward.is_stack or has_a_checkpoint) and _can_be_merged(forward, backward)
 
 
@@ -129,7 +149,7 @@ class Pairing:
         waiting = [(i, j) for j in backward for i in forward if are_chosen(ops[i], ops[j])]
         while waiting:
             (i, j), *waiting = waiting
-            pair = Pair(ops[i], ops[j])
+            pair = Pair(ops[i], ops[j], gradient.program)
             if any(i in later or j in later for later in waiting):
                 ops[i], ops[j] = pair.loops(Keeping())
             else:

@@ -11,7 +11,7 @@ timing    the seconds of each operation
 from optx_safe._ir.cost.fusion import device_bytes, stored
 from optx_safe._ir.cost.memory import Moment, temporaries, timeline
 from optx_safe._ir.cost.products import flops, flops_without_replays
-from optx_safe._ir.cost.timing import seconds_by_op, seconds_of, seconds_to_keep
+from optx_safe._ir.cost.timing import seconds_by_op, seconds_of, seconds_to_keep, seconds_to_stack
 
 __all__ = [
     "Moment",
@@ -21,6 +21,7 @@ __all__ = [
     "seconds_by_op",
     "seconds_of",
     "seconds_to_keep",
+    "seconds_to_stack",
     "stored",
     "temporaries",
     "timeline",

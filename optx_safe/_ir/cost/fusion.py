@@ -102,7 +102,9 @@ def _fused(program: Program) -> tuple[frozenset[Var], dict[Var, set[Var]]]:
         is_an_alias = _only_renames(op) and op.inputs[0] not in behind
         for var in op.outputs:
             readers = set(program.readers.get(var, ()))
-            is_fused = _fuses(op, target) and all(_fuses_into(op, x, target) for x in readers)
+            is_fused = _fuses(op, target) and all(
+                _fuses_into(op, x, target, program) for x in readers
+            )
             if is_fused and len(readers) > 1:
                 is_fused = _is_repeated(op, var, sources, program)
             if (is_fused or is_an_alias) and var not in found:
@@ -120,11 +122,12 @@ def _fuses(op: Op, target: Target) -> bool:
     return rule_of(op).fuses or (target.fuses_freely and op.name == "concatenate")
 
 
-def _fuses_into(maker: Op, reader: Op, target: Target) -> bool:
+def _fuses_into(maker: Op, reader: Op, target: Target, program: Program) -> bool:
     if reader.name == "dot_general":
         return maker.name == "transpose" and len(maker.inputs[0].shape) == 2
     if rule_of(reader).reduction:  # A CPU hands it to a library, which reads from memory.
-        return target.fuses_freely
+        has_many_rows = reader.outputs[0].size > target.cached_rows and not flops(program)
+        return target.fuses_freely and not has_many_rows
     return _fuses(reader, target) or reader.name in ("reduce", "accumulate")
 
 

@@ -21,9 +21,14 @@ class Moment(NamedTuple):
     results: int  # Those that it adds. It needs its `temporaries` too.
 
 
-def timeline(program: Program, donated: frozenset[Var]) -> Iterator[Moment]:
-    """The program's inputs are not counted. An operation may overwrite those that are `donated`."""
-    written = stored(program)
+def timeline(
+    program: Program, donated: frozenset[Var], in_place: frozenset[Var] = frozenset()
+) -> Iterator[Moment]:
+    """The program's inputs are not counted, and nor are the results that are written `in_place`.
+
+    An operation may overwrite the inputs that are `donated`.
+    """
+    written = stored(program) - in_place
     uses = [buffers_behind(op.inputs, program).union(op.outputs) for op in program.ops]
     last_read = last_uses([*uses, program.outputs])
     early = _filled_early(program)
@@ -51,21 +56,22 @@ def temporaries(op: Op) -> int:
     donated = frozenset(position - first_operand(op) for position in op.overwrites.values())
     if op.loop:
         return _temporaries_of_a_loop(op, donated)
-    peak = max(_peak(as_compiled(body), donated) for body in op.bodies)
-    inside = max(peak - sum(map(_buffer_bytes, op.new_buffers)) - _written_in_place(op), 0)
+    bodies = [*map(as_compiled, op.bodies)]
+    in_place = _written_in_place(op, bodies[0])
+    peak = max(_peak(body, donated, in_place) for body in bodies)
+    inside = max(peak - sum(map(_buffer_bytes, op.new_buffers)), 0)
     if op.task and not _has_tasks(op.bodies[0]):
         return math.ceil(target_of(op.inputs).margin * inside)
     return inside
 
 
-def _written_in_place(op: Op) -> int:
+def _written_in_place(op: Op, body: Program) -> frozenset[Var]:
     """The results that one kernel writes over its operands. XLA may still copy one of them."""
-    (body, *_), sizes = op.bodies, [0]
-    if op.task and target_of(op.inputs).fuses_freely:
-        makers = as_compiled(body).makers
-        for var in (as_compiled(body).outputs[i] for i in op.overwrites):
-            sizes.append(_buffer_bytes(var) if var in makers and rule_of(makers[var]).fuses else 0)
-    return sum(sizes) - max(sizes)
+    if not (op.task and target_of(op.inputs).fuses_freely):
+        return frozenset()
+    results = [body.outputs[i] for i in op.overwrites]
+    fused = [var for var in results if var in body.makers and rule_of(body.makers[var]).fuses]
+    return frozenset(sorted(fused, key=_buffer_bytes)[:-1])
 
 
 def _buffer_bytes(var: Var) -> int:
@@ -78,8 +84,8 @@ def _has_tasks(program: Program) -> bool:
 
 
 @once_for_each_program
-def _peak(program: Program, donated: frozenset[int]) -> int:
-    moments = timeline(program, frozenset(program.inputs[i] for i in donated))
+def _peak(program: Program, donated: frozenset[int], in_place: frozenset[Var] = frozenset()) -> int:
+    moments = timeline(program, frozenset(program.inputs[i] for i in donated), in_place)
     each = zip(moments, _widened_copies(program), strict=True)
     peak = max((x.waiting + x.results + temporaries(x.op) + wide for x, wide in each), default=0)
     return peak + max(map(_in_a_second_layout, program.ops), default=0)

@@ -34,9 +34,14 @@ def seconds_of(op: Op) -> float:
 
 def seconds_to_keep(var: Var, program: Program, by_rows: bool) -> float:
     """The traffic that is added if `program` reads this value, and does not compute it."""
-    passes = 0 if var in stored(program) else 2  # It is written and read.
-    passes += 5 if by_rows else 0  # An array is zeroed, and each turn is copied into it and out.
-    return passes * device_bytes(var) / target_of([var]).bandwidth
+    written_and_read = 0 if var in stored(program) else 2 * device_bytes(var)
+    return written_and_read / target_of([var]).bandwidth + (seconds_to_stack(var) if by_rows else 0)
+
+
+def seconds_to_stack(var: Var) -> float:
+    """Its rows of an array are zeroed. One loop copies it into them, and another copies it out."""
+    target = target_of([var])
+    return 5 * device_bytes(var) / target.bandwidth + 2 * target.launch
 
 
 @once_for_each_program

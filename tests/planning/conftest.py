@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _models_promote_ranks(broadcasting):
+    pass
