@@ -31,10 +31,16 @@ class Problem(NamedTuple):
     wrapped: Callable[[Any], Any] = lambda tx: tx  # Round AdamW.
     count: int = 1
 
-    def ours(self, memory: int) -> tuple[Any, Any]:
-        tx, settings = self.wrapped(ADAMW), {"count": self.count, "memory": memory}
-        step = optx_safe.train_step(tx, self.loss, max_norm=1.0, donate=True, **settings)
-        return step, self._shapes(tx)
+    def ours(self, memory: int, placed: Callable[[Any], Any] = lambda x: x) -> tuple[Any, Any]:
+        """A plan errs high, so that none may fit. It then takes the least."""
+        tx = self.wrapped(ADAMW)
+        settings: Any = {"count": self.count, "max_norm": 1.0, "donate": True}
+        step, shapes = (
+            functools.partial(optx_safe.train_step, tx, self.loss, **settings),
+            self._shapes(tx),
+        )
+        least = step(memory="least").plan(*placed(shapes)).peak_bytes
+        return step(memory=max(memory, least)), shapes
 
     def ordinary(self) -> tuple[Any, Any]:
         return ordinary_step(self.clipped, self.tuned_loss, self.count), self._shapes(self.clipped)
@@ -76,7 +82,7 @@ def on_an_h100(compiler: H100Compiler, names: Iterable[str] = ()) -> str:
     rows = []
     for name in names or problems:
         theirs = compiler.figures(*problems[name].ordinary())
-        step, shapes = problems[name].ours(theirs.peak)
+        step, shapes = problems[name].ours(theirs.peak, compiler.placed)
         both = compiler.figures(step, shapes), compiler.direct_figures(step, shapes)[0]
         peaks = (f"{one.peak / 1e9:.3g}" for one in (theirs, both[0]))
         ratios = (f"{one.seconds / theirs.seconds:.2f}" for one in both)

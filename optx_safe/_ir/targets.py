@@ -25,12 +25,13 @@ class Target(NamedTuple):
 
     has_ragged_products: bool = False  # Otherwise each group gets a masked copy of all rows.
     # It fuses into reductions and concatenations, computes a value again for each reader if that
-    # saves traffic, and makes several results in one kernel, each in the place of an operand.
+    # saves traffic, and makes several results in one kernel.
     fuses_freely: bool = True
     # Once an update's values for each row leave its cache, it stores what their reductions read.
     cached_rows: float = math.inf
     widens_products: bool = False  # It multiplies half precision in float32.
     copies_layouts: bool = False  # It copies the operands of some products and loops.
+    runs_readers_late: bool = False  # Its order of operations does not go by their bytes.
     fills_early: bool = False  # A task starts by zeroing all that its loops will write by rows.
     holds_all_rows: bool = False  # A turn may take its rows of every array at its start.
     # It stores each element's counters for random bits, and its indices for a maximum's place.
@@ -49,11 +50,12 @@ _CPU = Target(
     15e9,
     8e9,
     launch=1e-6,
-    margin=1.2,
+    margin=1.15,
     reserve=0,
     fuses_freely=False,
     widens_products=True,
     copies_layouts=True,
+    runs_readers_late=True,
     fills_early=True,
     holds_all_rows=True,
     stores_indices=True,

@@ -38,7 +38,8 @@ def _least(planner: Planner) -> int:
 def _size_of_a_device(platform: str) -> int | None:
     """Its limit, and not what is free now, so that all hosts agree."""
     try:
-        reports = [device.memory_stats() or {} for device in jax.local_devices(backend=platform)]
+        devices = jax.local_devices(backend="gpu" if platform == "cuda" else platform)
+        reports = [device.memory_stats() or {} for device in devices]
     except RuntimeError:  # The step is only being compiled for that platform.
         return None
     return min(report.get("bytes_limit", 0) for report in reports) or None

@@ -66,8 +66,8 @@ def temporaries(op: Op) -> int:
 
 
 def _written_in_place(op: Op, body: Program) -> frozenset[Var]:
-    """The results that one kernel writes over its operands. XLA may still copy one of them."""
-    if not (op.task and target_of(op.inputs).fuses_freely):
+    """The elementwise results that take their operands' places. XLA may still copy one."""
+    if not op.task:
         return frozenset()
     results = [body.outputs[i] for i in op.overwrites]
     fused = [var for var in results if var in body.makers and rule_of(body.makers[var]).fuses]
@@ -88,7 +88,7 @@ def _peak(program: Program, donated: frozenset[int], in_place: frozenset[Var] = 
     moments = timeline(program, frozenset(program.inputs[i] for i in donated), in_place)
     each = zip(moments, _widened_copies(program), strict=True)
     peak = max((x.waiting + x.results + temporaries(x.op) + wide for x, wide in each), default=0)
-    return peak + max(map(_in_a_second_layout, program.ops), default=0)
+    return peak + max([_held_too_long(program), *map(_in_a_second_layout, program.ops)])
 
 
 def _temporaries_of_a_loop(op: Op, donated: frozenset[int]) -> int:
@@ -144,6 +144,14 @@ def _widened_copies(program: Program) -> Iterator[int]:
         yield sum(copies.values())
         for var in {var for var in own if last_use[var] == position}:
             del copies[var]
+
+
+def _held_too_long(program: Program) -> int:
+    """A product's result, such as the logits, may wait for a small reader that is run late."""
+    if not target_of(program.inputs).runs_readers_late:
+        return 0
+    products = (op.outputs[0] for op in program.ops if rule_of(op).flops(op))
+    return max((_buffer_bytes(var) for var in products if var not in program.outputs), default=0)
 
 
 def _in_a_second_layout(op: Op) -> int:
