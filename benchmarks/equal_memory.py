@@ -29,12 +29,12 @@ class Problem(NamedTuple):
     tuned_loss: Callable[..., jax.Array]  # For the ordinary step.
     arguments: tuple[Any, ...]  # The shapes of the parameters, the batch and any others.
     wrapped: Callable[[Any], Any] = lambda tx: tx  # Round AdamW.
-    count: int = 1
+    parts: int = 1  # Micro-batches.
 
     def ours(self, memory: int, placed: Callable[[Any], Any] = lambda x: x) -> tuple[Any, Any]:
         """A plan errs high, so that none may fit. It then takes the least."""
         tx = self.wrapped(ADAMW)
-        settings: Any = {"count": self.count, "max_norm": 1.0, "donate": True}
+        settings: Any = {"count": self.parts, "max_norm": 1.0, "donate": True}
         step, shapes = (
             functools.partial(optx_safe.train_step, tx, self.loss, **settings),
             self._shapes(tx),
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
         return step(memory=max(memory, least)), shapes
 
     def ordinary(self) -> tuple[Any, Any]:
-        return ordinary_step(self.clipped, self.tuned_loss, self.count), self._shapes(self.clipped)
+        return ordinary_step(self.clipped, self.tuned_loss, self.parts), self._shapes(self.clipped)
 
     @property
     def clipped(self) -> Any:

@@ -99,9 +99,9 @@ class Llama(NamedTuple):
         }
         mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         if self.experts:
-            mlp = {name: (self.experts, *shape) for name, shape in mlp.items()}
-            mlp["router"] = width, self.experts
-        return attention | mlp
+            each = {name: (self.experts, *shape) for name, shape in mlp.items()}
+            return {**attention, **each, "router": (width, self.experts)}
+        return {**attention, **mlp}
 
     def _layers(self, layer: dict[str, Any]) -> Tree:
         def arrays(*leading: int) -> Tree:

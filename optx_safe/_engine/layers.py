@@ -111,7 +111,7 @@ class LayerLoop:
         _call(self._scope, parts[0].before, names)
         results = {out.outer: out.outer.fresh() for out in parts[0].outs}
         for turn, own in zip(self._turns, parts, strict=True):
-            ports = {x: In(names.get(x.outer, x.outer), x.inner.fresh(), x.rows) for x in own.ins}
+            ports = {x: In(names.get(x.outer) or x.outer, x.inner.fresh(), x.rows) for x in own.ins}
             turn.ins += ports.values()
             start, inner = len(turn.ops), {old.inner: new.inner for old, new in ports.items()}
             inner[own.gradient] = turn.cast(turn.totals[weight].inner, own.gradient.dtype)
@@ -156,7 +156,9 @@ class LayerLoop:
 
         for out in outs.values():
             if self._recalled is None or out.how is None:
-                self._hand_out(turn, out._replace(overwrites=ports.get(out.overwrites)))
+                self._hand_out(
+                    turn, out._replace(overwrites=out.overwrites and ports[out.overwrites])
+                )
         for weight, out in totals.items():
             total = turn.sums[weight]
             outer = self._sums.setdefault(weight, out.outer.with_dtype(total.dtype))

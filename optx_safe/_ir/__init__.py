@@ -14,7 +14,9 @@ slicing       following an axis through a program; `row_loops` puts what it find
 tiling        such loops for large values
 conditionals  keeping large values inside the branches that need them
 reductions    keeping reductions out of the fusions that a CPU gets wrong
-cost          the bytes and the matrix products that a program needs
+windows       taking a slice before the product that makes a large value
+picks         a pick's gradient as a select; `operands` swaps those of a weight's gradient
+cost/         the bytes and the seconds that a program needs, by the figures in `targets`
 contexts      meshes and memory spaces; `platforms` guesses the device
 printing      a program as text
 fingerprint   telling when two programs are the same

@@ -78,7 +78,8 @@ def loop_op(turns: int, *bodies: Body, reverse: bool = False) -> Op:
         inputs = [own_ins[x].inner if x in own_ins else all_ins[x].inner.fresh() for x in all_ins]
         outputs = [own_outs[var].inner if var in own_outs else _NOTHING for var in all_outs]
         programs.append(Program(inputs, body.ops, outputs))
-    reads, writes = tuple(x.rows for x in all_ins.values()), tuple(x.how for x in all_outs.values())
+    reads = tuple(port.rows for port in all_ins.values())
+    writes: tuple[Rows | Reduction | None, ...] = tuple(out.how for out in all_outs.values())
     outputs = list(all_outs)
     return Op(
         "scan",

@@ -86,7 +86,9 @@ class Draft:
 
     def within(self, memory: float) -> Costed:
         """For at least its `fewest_bytes`."""
-        ways = {x: next(w for w in self._ways(x) if self._peak(x, w) <= memory) for x in self._held}
+        ways: dict[_Kind, Way] = {}
+        for kind in self._held:
+            ways[kind] = next(way for way in self._ways(kind) if self._peak(kind, way) <= memory)
         finished = {kind: _finished(*kind, way) for kind, way in ways.items()}
         old = self.schedule.program
         ops = [op.replace(bodies=[finished[kind].body]) for op, kind in self._kinds.items()]

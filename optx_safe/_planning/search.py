@@ -10,7 +10,7 @@ from optx_safe._engine.lowering import Lowering
 from optx_safe._engine.schedule import Step
 from optx_safe._planning.drafts import Costed, Draft
 from optx_safe._planning.ladders import Rung, ladder
-from optx_safe._planning.starts import Starts
+from optx_safe._planning.starts import ORDINARY, Starts
 
 
 class Planner:
@@ -26,7 +26,7 @@ class Planner:
         best = None
         for start in self.starts:
             if best is None or self._arguments + start.floor < best.fewest_bytes:
-                draft = self.draft(start.decisions())
+                draft = self.starts.draft(start)
                 best = draft if best is None or draft.fewest_bytes < best.fewest_bytes else best
         assert best is not None
         return best
@@ -35,7 +35,7 @@ class Planner:
         """The fastest come first."""
         for start in reversed([*self.starts]):
             if self._arguments + start.floor <= memory:
-                draft = self.draft(start.decisions())
+                draft = self.starts.draft(start)
                 if draft.fewest_bytes <= memory:
                     yield draft
 
@@ -47,13 +47,12 @@ class Planner:
             if best and rungs[-1].seconds >= best.seconds:
                 continue
             fitting = rungs[: self._last_that_fits(rungs, memory) + 1]
-            candidates = [rung.decisions for rung in reversed(fitting)]
-            best = self._fastest_of(
-                candidates, memory, self._fastest_of(candidates[-1:], memory, best)
-            )
+            best = self._fastest_of([rungs[0].decisions], memory, best)
+            best = self._fastest_of([rung.decisions for rung in reversed(fitting)], memory, best)
             if len(fitting) == len(rungs) and draft.schedule.has_one_backward_pass:
-                best = self._fastest_of([self.starts.ordinary()], memory, best)
-        return best
+                best = self._fastest_of([ORDINARY], memory, best)
+        # A start's floor may be too high, as where gradients are constants.
+        return best or self._fastest_of([self.leanest.schedule.decisions], memory, None)
 
     def _draft(self, decisions: Decisions) -> Draft:
         return Draft(self.lowering.schedule(decisions), self.lowering.step.donated, self._arguments)

@@ -59,7 +59,7 @@ class TrainStep:
         return self._direct(*arguments)
 
     def plan(self, params: Any, state: Any, batch: Any, *args: Any, **kwargs: Any) -> Plan:
-        """How this call would be run, its peak and its work. It takes shapes, and runs nothing."""
+        """How this call would be run, its peak and its time. It takes shapes, and runs nothing."""
         return self._direct.abstractly(
             lambda *arguments: self._traced(*arguments, is_direct=True).plan(),
             (params, state, batch, args, kwargs),
@@ -112,10 +112,10 @@ def train_step(
     skip_nonfinite: bool = True,
     attention: Callable[..., jax.Array] | Literal[False] | None = None,
 ) -> TrainStep:
-    """A training step that never holds the whole gradient, for any loss over any pytree.
+    """The fastest training step within a budget of memory, for any loss over any pytree.
 
     The loss's attention goes into a fused kernel or blocks, and JAX differentiates the whole.
-    The step runs that program piece by piece, computes its large values in tiles, and steps each
+    The step runs that program piece by piece. It can compute large values in tiles and step each
     weight as soon as its gradient is known. The result is that of the ordinary step with the same
     `tx`, `count` and clipping.
 
@@ -123,7 +123,7 @@ def train_step(
     It returns `(params, state, info)`. `info` holds `"loss"`, `"norm"` (of the whole gradient,
     before clipping), `"skipped"` and, with `has_aux`, `"aux"`. Under your own `jit` it is a pure
     function. Called directly, it compiles each distinct piece once.
-    `step.plan` takes the same arguments, and shows the pieces, the peak and the work.
+    `step.plan` takes the same arguments, and shows the pieces, the peak and the time.
 
     If `info["skipped"]` is true, no weight and no state has changed, but for the counts of a
     wrapper that skips.
@@ -143,9 +143,9 @@ def train_step(
             gradients are averaged over the replicas, which clip and skip together.
         donate: Whether a direct call may use up `params` and `state`, which it must to save memory.
             Under your own `jit`, pass `donate_argnums=(0, 1)` to that instead.
-        memory: The bytes that the step may use on each device, its arguments included. It then
-            takes the fastest plan that fits. By default it takes the leanest plan, or a faster one
-            that needs at most 5% more.
+        memory: The bytes that the step may use on each device, its arguments included. It takes
+            the fastest plan that fits. `"least"` is the fewest that will do. The default adds half
+            of what those leave free, if the device reports its size, as a CPU does not.
         skip_nonfinite: Whether a step that is not finite is skipped. To tell takes a backward pass
             before the first write, which is shared with clipping. Without it, a NaN does what it
             does in Optax.

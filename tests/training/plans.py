@@ -7,7 +7,7 @@ import math
 
 from optx_safe._engine.decisions import Decisions, Form
 from optx_safe._ir import tiling
-from optx_safe._planning import budget, starts
+from optx_safe._planning import blocks, budget
 from optx_safe._planning.cuts import Cutter
 from optx_safe._planning.ladders import ladder
 
@@ -72,7 +72,7 @@ def force(kind, monkeypatch, tile=2**11):
         )
     if kind == "in tiles":
         monkeypatch.setattr(tiling, "SMALLEST", tile)
-        monkeypatch.setattr(starts, "_TABLE_SHARE", 0)
+        monkeypatch.setattr(blocks, "_TABLE_SHARE", 0)
 
 
 def cut_at_random(rng, monkeypatch):

@@ -336,3 +336,12 @@ def test_replicas_weigh_their_examples():
 def test_bad_settings(settings, text):
     with pytest.raises((TypeError, ValueError), match=f"^train_step: {text} must be"):
         ox.train_step(TX, loss, **settings)
+
+
+@pytest.mark.parametrize(("width", "is_one"), [(8, True), (72, False)])
+def test_a_direct_call_on_small_leaves_is_one_program(width, is_one):
+    params = [jnp.eye(width)] * 15
+    step = ox.train_step(TX, lambda ws, x: error(blocks(ws, x)))
+    prepared = step._direct.prepared(params, TX.init(params), jnp.ones((4, width)), (), {})
+    # Another one gives the micro-batches their shares.
+    assert (len(prepared.calls.calls) == 2) == is_one
