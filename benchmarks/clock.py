@@ -1,7 +1,8 @@
 """The time that a compiled GPU program would take, read from its text. Nothing runs.
 
-Each kernel takes the longer of its products and its traffic, plus a launch. No kernels overlap,
-and convolutions are not counted. `docs/devices.md` has the error on real runs.
+Each kernel takes the longer of its products and its traffic, plus a launch. A collective takes the
+time of its bytes on the links. Nothing overlaps, and convolutions are not counted.
+`docs/devices.md` has the error on real runs.
 """
 
 import collections
@@ -14,6 +15,8 @@ _FREE = "parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-b
 _SLICES = "slice", "dynamic-slice", "gather"
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # With the position of what is written.
 _LAUNCHES_IN_A_CONDITIONAL = 5  # The host has to wait for its flag.
+_LAUNCHES_IN_A_COLLECTIVE = 5
+_COLLECTIVES = "all-", "reduce-scatter", "collective-"
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+?(\d+)(?:e\d+m\d+\w*)?)\[([\d,]*)\]")
 _HEADER = re.compile(r"(ENTRY )?(%\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(,.*|)$")
@@ -27,6 +30,7 @@ class Card(NamedTuple):
     flops: float = 650e12  # In bfloat16. TF32 has half.
     attention_flops: float = 480e12  # In cuDNN.
     launches: float = 1 / 3e-6
+    link: float = 360e9  # NVLink, in one direction.
 
 
 H100, H200 = Card(2.8e12), Card(3.8e12)
@@ -50,6 +54,7 @@ class _Kernel(NamedTuple):
     traffic: float = 0
     attention_flops: float = 0
     launches: int = 1
+    sent: float = 0
 
 
 _Body = Mapping[str, _Instruction]
@@ -65,6 +70,7 @@ def seconds(text: str, card: Card = H100) -> collections.Counter[str]:
                 "products": kernel.flops / card.flops,
                 "traffic": kernel.traffic / card.bandwidth,
                 "cuDNN": kernel.attention_flops / card.attention_flops,
+                "links": kernel.sent / card.link,
             }
             limit = max(limits, key=limits.__getitem__)
             found[limit] += kernel.times * limits[limit]
@@ -81,6 +87,15 @@ def least_traffic(text: str) -> float:
         return sum(kernel.times * kernel.traffic for kernel in kernels)
 
     return traffic([*_kernels(_bodies(text), "ENTRY", 1, lambda own: -traffic(own))])
+
+
+def bytes_sent(text: str) -> float:
+    """Over one device's links, on the branch of each conditional that sends the most."""
+
+    def sent(kernels: list[_Kernel]) -> float:
+        return sum(kernel.times * kernel.sent for kernel in kernels)
+
+    return sent([*_kernels(_bodies(text), "ENTRY", 1, sent)])
 
 
 def _bodies(text: str) -> dict[str, _Body]:
@@ -112,6 +127,8 @@ def _kernels(
             yield from max(([*_kernels(bodies, x, times, rank)] for x in branches), key=rank)
         elif own.operation in ("call", "async-start"):
             yield from _kernels(bodies, called, times, rank)
+        elif own.operation.startswith(_COLLECTIVES):
+            yield _Kernel(times, launches=_LAUNCHES_IN_A_COLLECTIVE, sent=_sent(own, body))
         elif own.operation.startswith("fusion"):
             inside = bodies[called]
             flops = sum(_flops(one, inside) for one in inside.values())
@@ -158,6 +175,14 @@ def _attention(own: _Instruction, body: _Body) -> float:
     seen = share - share**2 / 2 if "CAUSAL" in own.attributes else 1
     products = 5 if "Backward" in own.attributes else 2
     return 2 * products * math.prod(scores) * _shape(body[own.operands[0]])[-1] * seen
+
+
+def _sent(own: _Instruction, body: _Body) -> float:
+    """An all-reduce is a reduce-scatter and an all-gather. A start returns its operands too."""
+    given = sum(_bytes(body[name]) for name in own.operands)
+    if own.operation.startswith("all-gather"):
+        return _bytes(own) - given * own.operation.endswith("-start")
+    return 2 * given if own.operation.startswith("all-reduce") else given
 
 
 def _traffic(own: _Instruction, body: _Body) -> float:

@@ -14,7 +14,16 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX loads.
 import optax
 
 import optx_safe
-from benchmarks import any_model, attention, clock, equal_memory, pages, real_batches, whole_step
+from benchmarks import (
+    any_model,
+    attention,
+    clock,
+    equal_memory,
+    meshes,
+    pages,
+    real_batches,
+    whole_step,
+)
 from benchmarks.h100 import H100Compiler
 from benchmarks.timing import ADAMW, PAIRS, STEPS, Shapes, compiled_step, eight_bits, weights
 
@@ -130,6 +139,7 @@ def main() -> None:
         "h100-budgets": lambda: _budgets(compiler, arguments.write),
         "h100-attention": lambda: attention.on_an_h100(compiler),
         "h100-equal-memory": lambda: equal_memory.on_an_h100(compiler),
+        "h100-meshes": lambda: meshes.on_eight_h100s(compiler),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=tables, help="all by default")

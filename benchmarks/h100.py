@@ -34,17 +34,23 @@ _CUDNN_CALLS = "jax._src.cudnn.fused_attention_stablehlo._custom_name_maps"
 class Figures(NamedTuple):
     peak: int
     seconds: float  # By the clock.
+    sent: float = 0  # The bytes over each device's links.
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak / 1e9:.1f} GB"
+
+
+def cards(count: int) -> np.ndarray:
+    """Of one host."""
+    topology = get_topology_desc("h100", "cuda", target_config=_TARGET, topology=f"1x1x{count}")
+    return np.array(topology.devices)
 
 
 class H100Compiler:
     """cuDNN builds its kernels only beside a driver. Under another name, its calls stay opaque."""
 
     def __init__(self) -> None:
-        topology = get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
-        mesh = jax.sharding.Mesh(np.array(topology.devices), "x")
+        mesh = jax.sharding.Mesh(cards(1), "x")
         self.sharding = jax.NamedSharding(mesh, jax.P())
         self.options: dict[str, Any] = {
             "xla_gpu_autotune_level": 0,
@@ -56,7 +62,7 @@ class H100Compiler:
 
     def placed(self, shapes: Any) -> Any:
         def place(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or self.sharding)
 
         return jax.tree.map(place, shapes)
 
@@ -64,8 +70,9 @@ class H100Compiler:
         """With the parameters and the state donated."""
         lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*self.placed(shapes))
         compiled = lowered.compile(self.options)
-        seconds = clock.seconds(compiled.as_text() or "", card)
-        found = Figures(peak_bytes(compiled.memory_analysis()), seconds.total())
+        text = compiled.as_text() or ""
+        seconds, peak = clock.seconds(text, card), peak_bytes(compiled.memory_analysis())
+        found = Figures(peak, seconds.total(), clock.bytes_sent(text))
         parts = ", ".join(f"{limit} {amount:.3g}" for limit, amount in seconds.items())
         print(f"{found}: {parts}", file=sys.stderr, flush=True)
         return found
@@ -85,7 +92,11 @@ class H100Compiler:
             key = id(call.kind), call.reusable(dead, calls.successors)
             if key not in programs:
                 task: Any = call.kind.compiled(key[1], ())
-                programs[key] = self._of_a_task(task.lower(*self.placed(call.inputs)))
+                programs[key] = self._of_a_task(
+                    task.lower(
+                        *self.placed([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.inputs])
+                    )
+                )
             peak = max(peak, sum(alive.values()) + programs[key].peak)
             seconds += programs[key].seconds
             alive |= {var: var.nbytes for var in call.outputs}

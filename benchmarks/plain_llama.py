@@ -1,6 +1,7 @@
 """A Llama in plain JAX. It has no kernel, checkpoint or chunk of its own unless it is asked to."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,6 +18,36 @@ _CHUNK = 2048  # Tokens of a row.
 _EXPERTS_OF_A_TOKEN = 2
 
 
+class Sharded(NamedTuple):
+    """Which axis of the current mesh splits what. With the defaults there need be no mesh."""
+
+    rows: str | None = None
+    weights: str | None = None  # As in FSDP.
+    heads: str | None = None  # And the inside of each MLP, and the vocabulary.
+    tokens: str | None = None
+
+    def spec_of(self, name: str, rank: int) -> jax.P:
+        """For a weight, which may be a stack."""
+        if name.endswith("norm"):
+            return jax.P()
+        both = self.weights, self.heads
+        return jax.P(*[None] * (rank - 2), *both[:: -1 if name in ("o", "down", "table") else 1])
+
+    def product(self, x: jax.Array, w: jax.Array, is_wide: bool) -> jax.Array:
+        return self._made(functools.partial(jnp.matmul, x, w), self.heads if is_wide else None)
+
+    def rows_of(self, table: jax.Array, tokens: jax.Array) -> jax.Array:
+        return self._made(table.at[tokens].get, None)
+
+    def _made(self, make: Callable[..., jax.Array], last: str | None) -> jax.Array:
+        spec = jax.P(self.rows, self.tokens, last)
+        if not any(self):
+            return make()
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            return make(out_sharding=spec)
+        return jax.lax.with_sharding_constraint(make(), spec)
+
+
 class Llama(NamedTuple):
     config: Config
     dtype: str = "bfloat16"
@@ -28,6 +59,7 @@ class Llama(NamedTuple):
     is_chunked: bool = False  # Whether the loss takes some tokens at a time.
     compute_dtype: str | None = None  # To which each weight is cast where it is used.
     experts: int = 0  # Of each MLP, which then runs in `ragged_dot`.
+    sharded: Sharded = Sharded()
 
     def hand_tuned(self, has_cudnn: bool = True) -> "Llama":
         """As an expert would write it for Optax, which needs float32 weights."""
@@ -48,6 +80,11 @@ class Llama(NamedTuple):
         own = {name: jax.ShapeDtypeStruct(shape, self.dtype) for name, shape in found.items()}
         return own | {"layers": self._layers(layer)}
 
+    def specs(self) -> Tree:
+        return jax.tree.map_with_path(
+            lambda path, weight: self.sharded.spec_of(path[-1].key, weight.ndim), self.shapes()
+        )
+
     def adapter_shapes(self, rank: int) -> Tree:
         """LoRA on every matrix of every layer."""
         layer = {}
@@ -62,7 +99,7 @@ class Llama(NamedTuple):
             mask = documents[:, None, :, None] == documents[:, None, None, :]
         layer = functools.partial(self._layer, mask=mask)
         layer = jax.checkpoint(layer) if self.is_checkpointed else layer
-        x = self._cast(params["table"][tokens])
+        x = self._cast(self.sharded.rows_of(params["table"], tokens))
         if self.is_stacked:
             x, _ = jax.lax.scan(lambda x, w: (layer(x, w), None), x, params["layers"])
         else:
@@ -70,7 +107,11 @@ class Llama(NamedTuple):
         head = self._cast(params["head"] if "head" in params else params["table"].T)
 
         def error(x: jax.Array, labels: jax.Array) -> jax.Array:
-            logits = (_norm(x, self._cast(params["norm"])) @ head).astype(jnp.float32)
+            x = _norm(x, self._cast(params["norm"]))
+            logits = self.sharded.product(x, head, is_wide=True).astype(jnp.float32)
+            if self.sharded.heads:  # An explicit mesh cannot pick along an axis that it splits.
+                is_label = labels[..., None] == jnp.arange(logits.shape[-1])
+                return jnp.mean(jax.nn.logsumexp(logits, -1) - jnp.sum(logits, -1, where=is_label))
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
         if not self.is_chunked or tokens.shape[1] <= _CHUNK:
@@ -132,7 +173,7 @@ class Llama(NamedTuple):
         w = self._cast(w)
 
         def linear(h: jax.Array, name: str) -> jax.Array:
-            y = h @ w[name]
+            y = self.sharded.product(h, w[name], is_wide=name not in ("o", "down"))
             return y + h @ w[f"{name}_a"] @ w[f"{name}_b"] if f"{name}_a" in w else y
 
         h = _norm(x, w["attention_norm"])

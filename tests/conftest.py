@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 
 def _reads_programs(item):
     """These read JAX's own programs, whose primitives and parameters change between releases."""
-    return item.path.parent.name in ("ir", "engine", "attention", "planning", "training")
+    return item.path.parent.name in ("ir", "spmd", "engine", "attention", "planning", "training")
 
 
 # Their quicker cases run on every release, but compile too much for `make test`.

@@ -10,6 +10,7 @@ constants    what is known of those while tracing; `masks` reads them as a band 
 site         one attention that is to be replaced, with `axes` for the role of each axis
 ways         tries `in_a_kernel` and then `in_blocks`. Each may give a `refusal`
 kernels      calls a kernel, and keeps rows with no key from it; `cudnn` is NVIDIA's
+on_a_mesh    runs a kernel inside each shard of rows and heads
 pairs        which pairs of blocks a mask leaves, with `block_operands` for one pair's mask
 blocks       the loop over those pairs, forward and backward
 ```

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx_safe._attention import cudnn, in_blocks, kernels, masks, scoring
+from optx_safe._attention import cudnn, in_blocks, kernels, masks, on_a_mesh, scoring
 from optx_safe._attention.constants import COPIES
 from optx_safe._attention.kernels import Kernel
 from optx_safe._attention.layouts import Layout, arranged, size_of
@@ -56,17 +56,20 @@ def _cudnn(site: Site) -> tuple[str, Kernel]:
         raise RefusedError(f"there is no kernel for a {site.platform.upper()}")
     if min(site.roles.lengths) < cudnn.SHORTEST:
         raise RefusedError("it is too short for cuDNN")
-    # It fails on tokens that are sharded, which the types of an automatic mesh do not show.
-    mesh = site.inputs[0].aval.sharding.mesh
-    if any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes)):
-        raise RefusedError("on a mesh, cuDNN is used only inside `shard_map`")
+    if site.spread:
+        return "cuDNN", functools.partial(on_a_mesh.in_each_shard, site.spread, cudnn.attend)
+    if site.inputs[0].devices > 1:  # It fails on tokens that are sharded.
+        raise RefusedError("the `shard_map` round it leaves some axes of its mesh to XLA")
     return "cuDNN", cudnn.attend
 
 
 def _users(site: Site, kernel: Kernel) -> tuple[str, Kernel]:
     if size_of(site.roles.width) != size_of(site.roles.value_width):
         raise RefusedError("its keys and its values differ in width")
-    return "your kernel", functools.partial(_checked, kernel)
+    kernel = functools.partial(_checked, kernel)
+    if site.spread:
+        kernel = functools.partial(on_a_mesh.unless_it_shards_itself, site.spread, kernel)
+    return "your kernel", kernel
 
 
 def _checked(kernel: Kernel, q: jax.Array, *arrays: jax.Array, **settings: Any) -> jax.Array:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx_safe._attention import blocks, masks, scoring
-from optx_safe._attention.axes import Roles
 from optx_safe._attention.block_operands import BlockOperands
 from optx_safe._attention.blocks import Blocks, Multiplier
 from optx_safe._attention.layouts import Layout, arranged, size_of
@@ -44,7 +43,7 @@ def write(site: Site) -> tuple[Var, str]:
         raise RefusedError("it is too short for blocks")
     own = blocks_for(site)
     needed, whole = len(own.pairs.numbers), own.pairs.whole
-    is_small = roles.matrices * math.prod(roles.lengths) <= _MOST_SCORES
+    is_small = site.matrices * math.prod(roles.lengths) <= _MOST_SCORES
     if needed > platform.most_pairs * whole or (is_small and needed == whole):
         raise RefusedError("no constant mask spares enough blocks")
     result = site.new_result(functools.partial(attend, site, own), own.pairs.operands.sources)
@@ -62,7 +61,7 @@ def blocks_for(site: Site, only_some_rows: bool = False) -> Blocks:
     if not spares_keyless_rows:  # Only a row whose scores are all infinite is then left over.
         keyless = "zeros" if zeroes else "nan"
 
-    queries, keys = _grids(site.roles, platform)
+    queries, keys = _grids(site, platform)
     sizes = queries.size, keys.size
     pairs = Pairs(
         queries,
@@ -98,10 +97,9 @@ def attend(
     return arranged(result, (rows, heads, groups, queries, value_width), target)
 
 
-def _grids(roles: Roles, platform: _Platform) -> tuple[Grid, Grid]:
-    fitting = (
-        max(math.isqrt(_MOST_SCORES // roles.matrices) // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK
-    )
+def _grids(site: Site, platform: _Platform) -> tuple[Grid, Grid]:
+    roles = site.roles
+    fitting = max(math.isqrt(_MOST_SCORES // site.matrices) // _SMALLEST_BLOCK, 1) * _SMALLEST_BLOCK
     tallest = max(platform.largest_block, _ROWS_FOR_THREADS // size_of(roles.groups))
     queries, keys = roles.lengths
     return Grid.even(queries, min(fitting, tallest)), Grid.even(

@@ -16,6 +16,7 @@ from optx_safe._attention.constants import Constants
 from optx_safe._attention.finding import Attention, find, is_jaxs_rule
 from optx_safe._attention.kernels import Kernel
 from optx_safe._attention.look_alikes import LookAlike
+from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._attention.site import Site
 from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import Dtype
@@ -32,9 +33,9 @@ class Rewriter:
     It adds to `summaries` for each attention that it meets. A `shard_map` does so as it runs.
     """
 
-    def __init__(self, kernel: Kernel | None) -> None:
+    def __init__(self, kernel: Kernel | None, spread: Spread | None = None) -> None:
         self.summaries: list[Summary] = []
-        self._kernel = kernel
+        self._kernel, self._spread = kernel, spread
         self._makers: dict[Var, Op] = {}
         self._constants = Constants(self._makers)
 
@@ -89,7 +90,8 @@ class Rewriter:
     ) -> Var | None:
         result = None
         if isinstance(found, Attention):
-            site = Site(found, _next_dtype(found.result.var, program), builder, self._constants)
+            dtype = _next_dtype(found.result.var, program)
+            site = Site(found, dtype, builder, self._constants, self._spread)
             with builder.in_place_of(op), jax.numpy_dtype_promotion("standard"):
                 result, found = ways.write(site, self._kernel)
         self.summaries.append(found)

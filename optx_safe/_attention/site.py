@@ -11,9 +11,10 @@ from optx_safe._attention import axes, scoring
 from optx_safe._attention.constants import Constants
 from optx_safe._attention.finding import Attention
 from optx_safe._attention.layouts import Layout, arranged
+from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._base.dtypes import Dtype
 from optx_safe._ir.building import Builder
-from optx_safe._ir.contexts import reshard
+from optx_safe._ir.contexts import reshard, varying_axes_of
 from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.program import Var
 from optx_safe._ir.rules import rule_of
@@ -24,7 +25,12 @@ class Site:
     """`constants` must see what `builder` adds. The model uses the result in `next_dtype`."""
 
     def __init__(
-        self, attention: Attention, next_dtype: Dtype, builder: Builder, constants: Constants
+        self,
+        attention: Attention,
+        next_dtype: Dtype,
+        builder: Builder,
+        constants: Constants,
+        spread: Spread | None,
     ) -> None:
         self.attention, self.next_dtype = attention, next_dtype
         self.builder, self.constants = builder, constants
@@ -32,6 +38,12 @@ class Site:
         self._qkv = axes.query_key_value(attention)
         self.inputs = [one.var for one in self._qkv]
         self.platform = platform_of(self.inputs)
+        self.spread = None if jax.sharding.get_abstract_mesh().manual_axes else spread
+
+    @property
+    def matrices(self) -> int:
+        """Of scores, on one device."""
+        return max(self.roles.matrices // (self.spread.mesh.size if self.spread else 1), 1)
 
     @functools.cached_property
     def changes(self) -> Sequence[scoring.Change]:
@@ -67,7 +79,7 @@ class Site:
             array = function(result.layout, *arguments)
             for value, gain in zip(values, gains, strict=True):
                 array = array * arranged(value, gain.layout, result.layout)
-            varying = tuple(devices.varying_axes_of(result.var.aval))
+            varying = tuple(varying_axes_of(result.var.aval))
             array = devices.varying(array.astype(result.var.dtype), varying)
             sharding = result.var.aval.sharding
             return reshard(array, sharding) if sharding.mesh.explicit_axes else array

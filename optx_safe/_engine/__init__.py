@@ -7,6 +7,7 @@ passes      the order in which the rewrites below are run
 gradient    the differentiated loss, with each weight's gradient as a list of terms
 fresh_noise gives each micro-batch its own random numbers
 wide_sums   makes its sums float32, with `wide_carries` for those that loops carry
+on_a_mesh   gives the gradient and the update as each device runs them
 ragged      makes a loop of each `ragged_dot`
 stacks/     has a scan over layers keep only its carries, and read its weights by rows
 tables      computes a large table's gradient in blocks

@@ -14,10 +14,12 @@ from optx_safe._base.dtypes import widened
 from optx_safe._engine import rows
 from optx_safe._engine.micro_batches import Scope
 from optx_safe._engine.pieces import Stage
+from optx_safe._engine.sums import over_devices
 from optx_safe._engine.update import Job
 from optx_safe._ir.building import Builder, renamed
 from optx_safe._ir.loops import Body, In, Out, bodies_of, carries, in_two_parts, with_body
 from optx_safe._ir.program import Op, Program, Rows, Task, Var, closed
+from optx_safe._numerics.devices import Axes
 
 
 @dataclasses.dataclass
@@ -93,8 +95,11 @@ class LayerLoop:
         is_by_rows = weight in totals and isinstance(totals[weight].how, Rows)
         return is_by_rows and weight not in dict(self._later_terms)
 
-    def finish(self, weight: Var, job: Job, gradient: Var) -> bool:
-        """Has each turn run `job` on its own rows of `weight`, if the job allows that."""
+    def finish(self, weight: Var, job: Job, gradient: Var, copies: Axes) -> bool:
+        """Has each turn run `job` on its own rows of `weight`, if the job allows that.
+
+        The devices along `copies` first add up their sums of those rows.
+        """
         if not self.has_rows_of(weight):
             return False
         parts = []
@@ -114,7 +119,10 @@ class LayerLoop:
             ports = {x: In(names.get(x.outer) or x.outer, x.inner.fresh(), x.rows) for x in own.ins}
             turn.ins += ports.values()
             start, inner = len(turn.ops), {old.inner: new.inner for old, new in ports.items()}
-            inner[own.gradient] = turn.cast(turn.totals[weight].inner, own.gradient.dtype)
+            total = turn.totals[weight].inner
+            if copies:
+                (total,) = turn.inline(over_devices(total.aval, copies), [total])
+            inner[own.gradient] = turn.cast(total, own.gradient.dtype)
             new = _call(turn, own.turn, names | inner)
             turn.make_a_task(start, Task(is_update=True))
             for old, var in zip(own.outs, new, strict=True):

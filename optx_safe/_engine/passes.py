@@ -1,7 +1,8 @@
 """The order of the engine's passes. No pass changes a result, but for sums that become more exact.
 
 ```text
-prepared      once, on the gradient that JAX has made
+prepared      once, on the gradient that JAX has made. On a mesh, `on_a_mesh` then partitions it
+for_a_device  once, on what one device runs of that
 in_stacks     once, for the plans that take a scan one layer at a time
 in_form       for each `Form` that is tried. `pieces` now cuts it, and `schedule` writes its tasks
 finished      on each distinct task, for each size of tiles that is tried
@@ -61,18 +62,17 @@ def prepared(
         partial(with_slices_first, large=tiling.SMALLEST),
         with_picks_as_selects,
     )
-    gradient = _run(
+    return _run(
         gradient.with_program(program),
         partial(fresh_noise.refreshed, who=who, stale=stale),
         with_wide_sums,
-    )
-    program = _run(gradient.program, with_ragged_products_in_loops, with_the_smaller_operand_left)
-    return _run(
-        gradient.with_program(program),
         partial(Gradient.in_terms, keeps_rounding=has_one_term),
-        with_callbacks_kept,
-        Gradient.with_marked_ends,
     )
+
+
+def for_a_device(gradient: Gradient) -> Gradient:
+    program = _run(gradient.program, with_ragged_products_in_loops, with_the_smaller_operand_left)
+    return _run(gradient.with_program(program), with_callbacks_kept, Gradient.with_marked_ends)
 
 
 def for_a_plain_loop(gradient: Gradient, who: str, stale: fresh_noise.Sources) -> Gradient:

@@ -45,8 +45,7 @@ def _in_a_loop(op: Op) -> list[Op]:
     contracted, batch = numbers.dot_dimension_numbers
     is_plain = (len(left.shape), len(sizes.shape)) == (2, 1) and not any(batch)
     is_plain &= [*numbers.lhs_ragged_dimensions] == [0] and op.params["group_offset"] is None
-    mesh = left.aval.sharding.mesh  # On a mesh, a tile could be on other devices.
-    is_local = mesh.size <= 1 or not (mesh.auto_axes or mesh.explicit_axes)
+    is_local = left.devices == 1  # Otherwise a tile could be on other devices.
     if not (is_plain and is_local) or target_of(op.inputs).has_ragged_products:
         return []
     rows, groups, tile = left.shape[0], sizes.size, _tile(op)

@@ -13,10 +13,12 @@ from optx_safe._engine.decisions import Decisions
 from optx_safe._engine.layers import HeldLayers, LayerLoop
 from optx_safe._engine.micro_batches import Batching, Scope
 from optx_safe._engine.pieces import Pieces, Stage
-from optx_safe._engine.update import Job, Update
+from optx_safe._engine.sums import over_devices
+from optx_safe._engine.update import Job, Jobs
 from optx_safe._ir.building import Builder, task_op
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import SMALL, Program, Task, Var, closed, once_for_each_program
+from optx_safe._numerics.devices import Axes
 
 Unit = Sequence[Stage]  # The stages of one task.
 _NOT_BY_ROWS = "it is stepped whole, since the optimizer does not treat each layer alone"
@@ -26,12 +28,14 @@ _NO_ROWS = "all layers of the stack share it"
 class Step(NamedTuple):
     """What all schedules of one step have in common."""
 
-    update: Callable[[bool], Update]  # For a schedule that holds all gradients, or for another.
+    update: Callable[[bool], Jobs]  # For a schedule that holds all gradients, or for another.
     losses: Var  # The input of the update that stands for the loss of each micro-batch.
     batching: Batching
     batched: Mapping[Var, Var]  # From a micro-batch's own scalars to the inputs with those of all.
     donated: frozenset[Var]  # The weights and the state.
     fingerprints: Fingerprints
+    # For some weights, the mapped axes along which each device has its own sum of the terms.
+    copies: Mapping[Var, Axes]
 
 
 class Schedule(NamedTuple):
@@ -96,7 +100,7 @@ class _Writer:
             self._later_pass(number, held)
 
         self._share(update.last_shared_pass)
-        outputs = scope.read([*update.program.outputs, *self._gradient.results[1:]])
+        outputs = scope.read([*update.outputs, *self._gradient.results[1:]])
         return closed(scope.ops, outputs)
 
     def _backward_units(self, is_first_run: bool) -> list[Unit]:
@@ -116,7 +120,8 @@ class _Writer:
         for weight in self._gradient.terms:
             if weight not in held:
                 self._scope.sums.pop(weight, None)
-                if self._update.needs_gradient(weight, number):
+                job = self._update.job(weight, number)
+                if job and self._update.sums[weight] in job.reads:
                     summed.add(weight)
         units = self._backward_units(is_first_run=False) if summed else []
         while units and summed.isdisjoint(_weights_with_terms(units[-1])):
@@ -185,7 +190,7 @@ class _Writer:
             job, gradient = self._update.job(weight, number), self._update.sums.get(weight)
             if not (
                 job and gradient and gradient in job.reads and self._shared_passes > number
-            ) or not loop.finish(weight, job, gradient):
+            ) or not loop.finish(weight, job, gradient, self._step.copies.get(weight, ())):
                 left.append(weight)
         return left
 
@@ -204,10 +209,21 @@ class _Writer:
         program, reads = job.program, self._scope.read(job.reads)
         if gradient and gradient in job.reads:
             position = job.reads.index(gradient)
-            reads[position] = self._scope.sums[weight]
+            reads[position] = self._whole_sum(weight)
             program = _taking(program, position, reads[position].aval)
             self.gradients.add(reads[position])
         self._run_a_job(job, program, reads)
+
+    def _whole_sum(self, weight: Var) -> Var:
+        """The devices add theirs up once, however many passes read the result."""
+        scope, axes = self._scope, self._step.copies.get(weight)
+        if axes and scope.sums[weight] not in self.gradients:
+            own = scope.sums[weight]
+            program = self._step.fingerprints.shared(over_devices(own.aval, axes))
+            total = scope.sums[weight] = program.outputs[0].fresh()
+            in_place = {0: 0} if total.aval == own.aval else {}
+            scope.add(task_op(Task(is_update=True), program, [own], [total], in_place))
+        return scope.sums[weight]
 
     def _run_a_job(self, job: Job, program: Program, reads: Sequence[Var]) -> None:
         writes = [var.fresh() for var in job.writes]

@@ -1,20 +1,35 @@
 """Adding a term to the sum of a weight's gradient, with no copy of the term where that can be."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optx_safe._base.dtypes import widened
 from optx_safe._ir.building import is_zeros
 from optx_safe._ir.loops import In, Out, bodies_of, with_body
 from optx_safe._ir.program import Op, Program, Rows, Var
 from optx_safe._ir.rewriting import in_order
+from optx_safe._ir.tracing import trace
+from optx_safe._numerics.devices import Axes
 
 
 def accumulation(total: Var, term: Var, weighing: Sequence[Var], result: Var) -> Op:
     inputs = [total, term, *weighing]
     return Op("accumulate", inputs, [result], overwrites={0: 0}, function=_accumulate)
+
+
+def over_devices(aval: object, axes: Axes) -> Program:
+    """From one device's sum to that of all devices along `axes`. float16 could overflow there."""
+    return trace(lambda own: _added_over(axes, own), aval)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _added_over(axes: Axes, own: jax.Array) -> jax.Array:
+    total = lax.psum(own.astype(widened(own.dtype)), axes)
+    return total if own.dtype == jnp.float16 else total.astype(own.dtype)
 
 
 def weighed(term: jax.Array, weighing: Sequence[jax.Array]) -> jax.Array:

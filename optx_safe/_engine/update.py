@@ -6,8 +6,8 @@ reads that factor must wait until every gradient has been seen once, and so for 
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -86,15 +86,19 @@ class Job(NamedTuple):
     overwrites: Mapping[int, int]
 
 
-class Update:
-    """Only the last pass writes weights and state.
+class Jobs(Protocol):
+    """All that a schedule needs to know of an update. Only the last pass writes."""
 
-    Attributes:
-        sums: For each weight that has a gradient, the input that stands for the sum of its terms.
-        overwrites: From each new weight, and each new array of state, to the old one.
-        passes: How many there are.
-    """
+    outputs: Sequence[Var]
+    sums: Mapping[Var, Var]  # For each weight, the input that stands for the sum of its terms.
+    overwrites: Mapping[Var, Var]  # From each new weight, and each new array of state, to the old.
+    leaves: Sequence[Var]  # The weights that have anything to do.
+    passes: int
+    last_shared_pass: int
+    job: Callable[[Var | None, int], Job | None]  # Of a weight, or else the shared one, in a pass.
 
+
+class Update(Jobs):
     def __init__(
         self,
         program: Program,
@@ -103,7 +107,8 @@ class Update:
         overwrites: Mapping[Var, Var],
         fingerprints: Fingerprints,
     ) -> None:
-        self.program, self.sums, self.overwrites = program, sums, overwrites
+        self._program, self.outputs = program, program.outputs
+        self.sums, self.overwrites = sums, overwrites
         self._ownership, self._fingerprints = ownership, fingerprints
         owners, needed = ownership.owners, program.sources(program.outputs)
         needed |= program.sources([op.inputs for op in program.effects])
@@ -130,15 +135,7 @@ class Update:
             self._effects.setdefault(ownership.places[op], []).append(op)
         self.last_shared_pass = max(number for _, number in (*self._wanted, *self._effects))
         self.job = functools.cache(self._job)
-
-    @property
-    def leaves(self) -> Collection[Var]:
-        """The weights that have anything to do."""
-        return sorted({weight for weight, _ in (*self._wanted, *self._effects) if weight})
-
-    def needs_gradient(self, weight: Var, number: int) -> bool:
-        job = self.job(weight, number)
-        return job is not None and self.sums.get(weight) in job.reads
+        self.leaves = sorted({weight for weight, _ in (*self._wanted, *self._effects) if weight})
 
     def _job(self, owner: Var | None, number: int) -> Job | None:
         """Shared values of pass `number` are those that are known before it starts."""
@@ -153,7 +150,7 @@ class Update:
                 return False
             return (ownership.owners.get(var), ownership.pass_of(var)) != (owner, number)
 
-        program = part(self.program, wanted, is_known, effects)
+        program = part(self._program, wanted, is_known, effects)
         overwrites = {}
         for i, var in enumerate(wanted):
             if self.overwrites.get(var) in program.inputs:

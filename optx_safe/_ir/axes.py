@@ -50,6 +50,16 @@ def collective(op: Op) -> Signature:
     return elementwise(op) if over_devices and len(op.inputs) == 1 else unknown(op)
 
 
+def exchange(params: Sequence[str]) -> Axes:
+    """For a collective that cuts or joins along the axes in `params`."""
+
+    def signature(op: Op) -> Signature:
+        is_tiled = len(op.inputs[0].shape) == len(op.outputs[0].shape) and len(op.inputs) == 1
+        return _apart_from(op, [op.params[name] for name in params]) if is_tiled else unknown(op)
+
+    return signature
+
+
 def bitcast(op: Op) -> Signature:
     return elementwise(op) if op.inputs[0].shape == op.outputs[0].shape else unknown(op)
 

@@ -1,7 +1,7 @@
 """The settings under which an operation is traced, and the memory in which its values live."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -36,6 +36,11 @@ def on_this_mesh(scalar: Any) -> Any:
     if own.empty or own == current or own.manual_axes != current.manual_axes:
         return scalar
     return reshard(scalar, jax.NamedSharding(current, jax.P()))
+
+
+def varying_axes_of(kind: Any) -> frozenset[Hashable]:
+    """The `shard_map` axes along which an array of this type may differ between devices."""
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def moved_to(space: MemorySpace, array: Any) -> Any:

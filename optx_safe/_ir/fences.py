@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ref import AbstractRef
 
+from optx_safe._ir import contexts
 from optx_safe._ir.zeros import zeros_of
 
 Arrays = Sequence[Any]
@@ -48,7 +49,7 @@ def fenced(
 
     @jax.jit
     def fence(token: jax.Array, *inputs: Any) -> tuple[jax.Array, Arrays]:
-        if starts_buffers or jax.sharding.get_abstract_mesh().manual_axes:
+        if starts_buffers or _tracks_what_varies():
             return in_a_conditional(token, *inputs)
         return lax.platform_dependent(
             token, *inputs, cuda=between_barriers, rocm=between_barriers, default=in_a_conditional
@@ -58,9 +59,14 @@ def fenced(
 
 
 def behind_a_barrier(values: Arrays) -> Arrays:
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        # A barrier would make each value vary over all the axes over which any does.
+    if _tracks_what_varies():
         return [*map(lax.optimization_barrier, values)]
     arrays = {i: x for i, x in enumerate(values) if not isinstance(jax.typeof(x), AbstractRef)}
     arrays = lax.optimization_barrier(arrays)
     return [arrays.get(i, value) for i, value in enumerate(values)]
+
+
+def _tracks_what_varies() -> bool:
+    """A barrier then makes each value vary over all the axes over which any does."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(manual and contexts.varying_axes_of(jax.typeof(lax.axis_index(manual))))

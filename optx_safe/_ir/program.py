@@ -65,6 +65,12 @@ class Var:
     def is_on_the_host(self) -> bool:
         return self.memory_space == jax.memory.Space.Host
 
+    @property
+    def devices(self) -> int:
+        """Over how many XLA may split it. A shard in a `shard_map` is on one."""
+        mesh = self.aval.sharding.mesh
+        return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
     def is_sharded(self, axis: int) -> bool:
         """On an explicit mesh. The types of an automatic mesh do not say."""
         spec = self.aval.sharding.spec

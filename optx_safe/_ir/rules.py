@@ -35,6 +35,7 @@ class Rule(NamedTuple):
     resized: Callable[[Op], Params] = lambda _: {}
     flops: Callable[[Op], int] = lambda _: 0  # Of matrix products only.
     scratch: Callable[[Op], int] = lambda _: 0  # The bytes that it may need while it runs.
+    sends: Callable[[Op], int] = lambda _: 0  # The bytes that go over a device's links.
     fuses: bool = False  # Whether XLA can compute it inside the operation that reads it.
     is_sum: bool = False  # Whether it adds up terms in the dtype of its result.
     reduces: bool = False  # Whether it joins many elements into each one of its result.
@@ -131,6 +132,19 @@ def _words_for_each_element(words: int) -> Callable[[Op], int]:
     return scratch
 
 
+def _largest_array(op: Op) -> int:
+    return max(var.nbytes for var in (*op.inputs, *op.outputs))
+
+
+def _exchange(*params: str) -> Rule:
+    """`params` name the axes along which it cuts or joins. Any but the first needs a copy."""
+
+    def scratch(op: Op) -> int:
+        return _largest_array(op) if any(op.params[name] for name in params) else 0
+
+    return Rule(axes.exchange(params), sends=_largest_array, scratch=scratch)
+
+
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -143,6 +157,7 @@ _UNKNOWN = Rule(scratch=_a_copy_of_each)
 _ELEMENTWISE = Rule(axes.elementwise, fuses=True)
 _LAYOUT = Rule(fuses=True, is_layout=True, passes_sums_on=True)
 _CUMULATIVE = Rule(axes.along("axis"), scratch=_a_copy_of_each)
+_ALL_REDUCE = Rule(axes.collective, sends=lambda op: 2 * sum(var.nbytes for var in op.inputs))
 _WINDOWS = Rule(axes.reduce_window, scratch=_a_copy_of_each, reduces=True)
 _RULES: dict[str, Rule] = {
     **_each(
@@ -204,9 +219,14 @@ _RULES: dict[str, Rule] = {
     **_each("reduce_window_max reduce_window_min", _WINDOWS),
     # The gradient of max pooling.
     "select_and_scatter_add": Rule(scratch=_indices_of_windows, is_sum=True),
-    **_each("psum psum_invariant", Rule(axes.collective, is_sum=True)),
-    **_each("pmax pmin", Rule(axes.collective)),
-    **_each("reduce_scatter unreduced_psum unreduced_reduce_scatter", Rule(is_sum=True)),
+    # Collectives. `slicing` also follows the axis that one gathers or scatters.
+    **_each("psum psum_invariant", _ALL_REDUCE._replace(is_sum=True)),
+    **_each("pmax pmin", _ALL_REDUCE),
+    **_each("all_gather all_gather_invariant", _exchange("all_gather_dimension")),
+    "reduce_scatter": _exchange("scatter_dimension")._replace(is_sum=True),
+    "all_to_all": _exchange("split_axis", "concat_axis"),
+    "ppermute": _exchange(),
+    **_each("unreduced_psum unreduced_reduce_scatter", Rule(is_sum=True, sends=_largest_array)),
     # Matrix products.
     "dot_general": Rule(axes.dot_general, "sum", flops=_dot_flops),
     "conv_general_dilated": Rule(flops=_convolution_flops, scratch=_a_copy_of_each),

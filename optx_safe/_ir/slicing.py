@@ -5,12 +5,14 @@ goes inside a loop. What that reads is sliced, or if it is large, is computed by
 An operation that needs more than one turn's rows comes after the loop.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from optx_safe._base.dtypes import INT32
 from optx_safe._ir import indices
@@ -122,8 +124,10 @@ class Slicing:
         elif op.name == "reshape":
             way = self._through_a_reshape(op, given.get(0), wanted.get(0))
         else:
-            way = _by_signature(op, given, wanted, self._reduction_of(op)) or _along_the_indices(
-                op, given, wanted
+            way = (
+                _by_signature(op, given, wanted, self._reduction_of(op))
+                or _along_the_indices(op, given, wanted)
+                or _across_devices(op, given.get(0), wanted.get(0))
             )
         if way is None or any(way.inputs[i] != axis for i, axis in given.items()):
             return None
@@ -222,7 +226,7 @@ def _by_signature(
     side, known = (signature.inputs, given) if given else (signature.outputs, wanted)
     position, axis = next(iter(known.items()))
     label = side[position][axis.position]
-    if label is None or (op.name == "iota" and axis != Axis(axis.position)):
+    if label is None:
         return None
 
     def find(labels: list[object]) -> Axis | None:
@@ -244,6 +248,21 @@ def _along_the_indices(op: Op, given: Mapping[int, Axis], wanted: Mapping[int, A
     if op.name == "scatter-add":
         return Way([axis, None, None], [axis], shifts_indices=True)
     return Way([axis, None], ["sum"], shifts_indices=True) if given else None
+
+
+def _across_devices(op: Op, given: Axis | None, wanted: Axis | None) -> Way | None:
+    """Along the axis that is gathered or scattered, each device's shard is an outer run."""
+    known = given or wanted
+    if (
+        known is None
+        or not op.params.get("tiled")
+        or op.name not in ("all_gather", "reduce_scatter")
+    ):
+        return None
+    old, new = (own[0].shape[known.position] for own in (op.inputs, op.outputs))
+    outer, rest = divmod(known.outer * new, old) if given else divmod(known.outer * old, new)
+    other = known._replace(outer=outer)
+    return None if rest else Way([given or other], [other if given else known])
 
 
 def after_a_reshape(source: Var, axis: Axis, result: Var, length: int) -> Axis | None:
@@ -344,7 +363,8 @@ class Tile(Builder):
         (first, *_), (how, *_) = outputs, way.outputs
         if op.name == "iota" and isinstance(how, Axis) and how.position == op.params["dimension"]:
             new.params, new.outputs = {**new.params, "dtype": INT32}, [first.with_dtype(INT32)]
-            shifted = self.apply(jax.numpy.add, self.add(new)[0], self._start)
+            places = functools.partial(_places, how, self._size, self.slicing.length)
+            shifted = self.apply(places, self.add(new)[0], self._start)
             outputs = [self.cast(shifted, first.dtype)]
         elif way.shifts_indices:
             axis = way.inputs[0]
@@ -363,6 +383,16 @@ class Tile(Builder):
         for var, axis, outer in zip(branch.program.inputs, way.inputs[1:], inputs[1:], strict=True):
             own.append(tile.reads.get(var, {}).get(axis) or outer.fresh())
         return Program([*own, start], tile.ops, outputs)
+
+
+def _places(
+    axis: Axis, size: int, length: int, in_the_tile: jax.Array, start: jax.Array
+) -> jax.Array:
+    """Along the whole axis."""
+    if axis.outer == axis.inner == 1:
+        return in_the_tile + start
+    run = lax.div(in_the_tile, np.int32(size * axis.inner))
+    return in_the_tile + (run * (length - size) + start) * axis.inner
 
 
 class _Taking(NamedTuple):

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     bandwidth: float  # Bytes to and from memory.
     elements: float  # The results of elementwise operations, fused or not.
     launch: float  # The seconds that it takes to start a kernel.
+    link: float  # Bytes to and from other devices.
     # XLA orders the operations of a task as it likes, and leaves gaps between buffers.
     margin: float = 1.1  # On what a task needs besides its results.
     reserve: float = 0.005  # On all bytes that are held, for libraries and those gaps.
@@ -39,10 +40,10 @@ class Target(NamedTuple):
     widens_to_slice: bool = False  # It makes a whole bfloat16 array float32, to take some rows.
 
 
-# An H100. Its float32 products are in TF32.
-_GPU = Target(650e12, 325e12, 2.8e12, math.inf, launch=3e-6, cached_rows=2**18)
+# An H100, with NVLink. Its float32 products are in TF32.
+_GPU = Target(650e12, 325e12, 2.8e12, math.inf, launch=3e-6, link=360e9, cached_rows=2**18)
 # A v5p, from its data sheet.
-_TPU = Target(320e12, 320e12, 2.2e12, math.inf, launch=1e-6, has_ragged_products=True)
+_TPU = Target(320e12, 320e12, 2.2e12, math.inf, launch=1e-6, link=400e9, has_ragged_products=True)
 # Two cores of an AMD EPYC, with AVX2.
 _CPU = Target(
     60e9,
@@ -50,6 +51,7 @@ _CPU = Target(
     15e9,
     8e9,
     launch=1e-6,
+    link=5e9,
     margin=1.15,
     reserve=0,
     fuses_freely=False,

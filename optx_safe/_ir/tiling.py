@@ -5,6 +5,7 @@ If something after that loop needs a large value too, it is computed again, in a
 For attention that is left as written, that gives two loops over its scores.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from optx_safe._ir.slicing import Axis, Slicing, after_a_reshape
 
 # Elements. A value with no more costs little, and a loop for it would take time to compile.
 SMALLEST = 2**23
+_SUMS_OF_GRADIENTS = "accumulate", "reduce_scatter", "psum"
 
 
 class Sizes(NamedTuple):
@@ -39,8 +41,11 @@ def tiled(program: Program, sizes: Sizes) -> tuple[Program, list[Whole]]:
     whole: dict[Var, Whole] = {}
     given = set(program.ops)
 
+    # A weight is gathered once, and not tile by tile.
+    gathered = {var for op in program.ops if op.name == "all_gather" for var in op.outputs}
+
     def is_large(var: Var) -> bool:
-        return var.size > sizes.large and var not in whole
+        return var.size > sizes.large and var not in whole and var not in gathered
 
     while start := next((op for op in program.ops if _starts_tiles(op, program, is_large)), None):
         slicings = list(_slicings(program, start, is_large))
@@ -83,7 +88,7 @@ def _must_be_held(var: Var, program: Program) -> bool:
     last = layouts_after(var, program)[-1:]
     result = last[0].outputs[0] if last else var
     readers = program.readers.get(result, ())
-    return result in program.outputs or all(x.name == "accumulate" for x in readers)
+    return result in program.outputs or all(x.name in _SUMS_OF_GRADIENTS for x in readers)
 
 
 def _slicings(program: Program, start: Op, is_large: Callable[[Var], bool]) -> Iterator[Slicing]:
@@ -92,17 +97,24 @@ def _slicings(program: Program, start: Op, is_large: Callable[[Var], bool]) -> I
         return not rule_of(op).flops(op) or any(map(is_large, op.inputs))
 
     (var,) = start.outputs
-    ways: list[tuple[int, Axis | None]] = [
-        (length, Axis(position)) for position, length in enumerate(var.shape)
-    ]
+    ways: list[tuple[int, Axis | None]] = [*_axes_of(var)]
     # A product on flattened rows is split again by a reshape, of whose axes one must do.
     for view in (op.outputs[0] for op in layouts_after(var, program) if op.name == "reshape"):
-        for position, length in enumerate(view.shape):
-            ways.append((length, after_a_reshape(view, Axis(position), var, max(length, 1))))
+        for length, axis in _axes_of(view):
+            ways.append((length, after_a_reshape(view, axis, var, max(length, 1))))
     for length, axis in dict.fromkeys(ways):
         slicing = Slicing(program, length, is_large)
         if length > 1 and axis and slicing.way(start, {}, {0: axis}):
             yield slicing.follow({var: axis}, takes)
+
+
+def _axes_of(var: Var) -> Iterator[tuple[int, Axis]]:
+    """With their lengths. An automatic mesh may split any, so a tile takes rows of each shard."""
+    mesh = var.aval.sharding.mesh
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    for position, length in enumerate(var.shape):
+        shards = math.gcd(length, devices)
+        yield length // shards, Axis(position, outer=shards)
 
 
 def _spares_its_start(slicing: Slicing, start: Op) -> bool:

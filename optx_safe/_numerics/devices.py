@@ -18,7 +18,7 @@ from optx_safe._base.dtypes import (
     shape_of,
 )
 from optx_safe._base.trees import Tree, map_leaves
-from optx_safe._ir.contexts import reshard
+from optx_safe._ir.contexts import reshard, varying_axes_of
 
 Axes = tuple[Hashable, ...]
 _UNREDUCED_SINCE = (0, 10, 2)
@@ -143,10 +143,6 @@ def is_bound(axes: Axes) -> bool:
 def varying_axes(array: Any) -> frozenset[Hashable]:
     """The `shard_map` axes along which `array` may differ between devices."""
     return varying_axes_of(jax.typeof(array))
-
-
-def varying_axes_of(kind: Any) -> frozenset[Hashable]:
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def varying(array: jax.Array, axes: Axes) -> jax.Array:

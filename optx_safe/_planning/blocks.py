@@ -34,8 +34,8 @@ def _tables(lowering: Lowering) -> Iterator[Table]:
     gradient, update = lowering.forward(Form()).gradient, lowering.step.update(False)
     large = max(tiling.SMALLEST, _TABLE_SHARE * sum(weight.size for weight in gradient.weights))
     for table, terms in gradient.terms.items():
-        # On a mesh, a block of rows could be on other devices.
-        is_worth_it = table.size >= large and table.aval.sharding.mesh.size <= 1
+        # Where XLA splits it, a block of rows could be on other devices.
+        is_worth_it = table.size >= large and table.devices == 1
         if not is_worth_it or any(gradient.program.makers[term].loop for term in terms):
             continue
         job, axis = update.job(table, update.passes - 1), table.shape.index(max(table.shape))

@@ -144,8 +144,8 @@ def _kind_of(op: Op, schedule: Schedule) -> _Kind:
     assert op.task is not None
     gradient = None
     for i, var in enumerate(op.inputs if op.task.is_update else ()):
-        # On a mesh, a block of rows could be on other devices.
-        is_alone = var in schedule.gradients and var.aval.sharding.mesh.size <= 1
+        # Where XLA splits it, a block of rows could be on other devices.
+        is_alone = var in schedule.gradients and var.devices == 1
         gradient = i if is_alone and var.size >= _SMALLEST_LEAF else gradient
     return _Kind(op.bodies[0], op.task.is_update, tuple(op.overwrites.items()), gradient)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optx_safe._attention.kernels import Kernel
+from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._attention.rewriting import Rewriter
 from optx_safe._attention.ways import AS_WRITTEN, Summary
 from optx_safe._base.dtypes import is_traced
@@ -31,9 +32,9 @@ def check_attention(who: str, setting: Any) -> None:
 class AttentionRewrite:
     """Give `trace` a function that differentiates what `replaced` returns."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, spread: Spread | None = None) -> None:
         self.summaries: list[Summary] = []
-        self._rewriter = None if setting is False else Rewriter(setting)
+        self._rewriter = None if setting is False else Rewriter(setting, spread)
         self._closed_over: dict[int, Any] = {}
 
     def replaced(self, forward: Forward, weights: Tree) -> Forward:

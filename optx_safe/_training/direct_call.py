@@ -20,6 +20,7 @@ from optx_safe._ir.tracing import trace
 from optx_safe._training import forms, interrupts, leaves
 from optx_safe._training.failures import hand_back
 from optx_safe._training.forms import Form
+from optx_safe._training.shardings import Seen, on_a_mesh
 
 _BATCH = 2  # Its position among the arguments, after the parameters and the state.
 
@@ -34,7 +35,8 @@ class Prepared:
 class DirectCall:
     """For a `step` whose first two results take the place of its first two arguments.
 
-    `loss` takes the same arguments, and fails if one of them must not be traced.
+    Before those it takes what is `Seen` of their shardings.
+    `loss` takes the same, and fails if one of the arguments must not be traced.
     """
 
     def __init__(
@@ -44,18 +46,18 @@ class DirectCall:
         self._kinds = Kinds()
         self._needed_values: dict[TreeDef, set[int]] = collections.defaultdict(set)
         # `jit` knows best when to trace again. This one compiles nothing, and returns the trace.
-        self._prepare_once = jax.jit(self._prepare, static_argnums=(0, 1))
+        self._prepare_once = jax.jit(self._prepare, static_argnums=(0, 1, 2))
 
     def __call__(self, *arguments: Tree) -> Tree:
         platform = platforms.platform_of_arrays(jax.tree.leaves(arguments))
-        prepare = functools.partial(self._prepare_once, platform)
+
+        def prepare(form: Form, arrays: list[Any]) -> Prepared:
+            return self._prepare_once(platform, tuple(map(on_a_mesh, arrays)), form, arrays)
+
         prepared, form, arrays = self._with_numbers_traced(prepare, arguments)
         calls = prepared.calls
         given = dict(zip(calls.inputs, arrays, strict=True))
-        shardings = [(var, getattr(array, "sharding", None)) for var, array in given.items()]
-        on_a_mesh = tuple(
-            (var, own) for var, own in shardings if isinstance(own, jax.NamedSharding)
-        )
+        shardings = tuple((var, own) for var, array in given.items() if (own := on_a_mesh(array)))
         donated = self._not_in_use_elsewhere(calls, given) if self._donate else frozenset()
 
         def has_used_any_up() -> bool:
@@ -64,7 +66,7 @@ class DirectCall:
         values = dict(given)
         with interrupts.held_back(while_=has_used_any_up):
             try:
-                calls.run(values, Setting(platform, on_a_mesh, donated))
+                calls.run(values, Setting(platform, shardings, donated))
             except BaseException as error:
                 if has_used_any_up():
                     now = [(values.get(calls.successors.get(x)), given[x]) for x in given]
@@ -75,9 +77,12 @@ class DirectCall:
     def prepared(self, *arguments: Tree) -> Prepared:
         """The arguments may be shapes."""
         platform = platforms.platform_of_arrays(jax.tree.leaves(arguments))
-        return self.abstractly(
-            lambda *own: self._prepare(platform, *forms.split(own, _traced(own))), arguments
-        )
+
+        def prepare(seen: Seen, *own: Tree) -> Prepared:
+            form, arrays = forms.split(own, _traced(own))
+            return self._prepare(platform, [seen[id(array)] for array in arrays], form, arrays)
+
+        return self.abstractly(prepare, arguments)
 
     def abstractly(self, function: Callable[..., Any], arguments: Tree) -> Any:
         """What `function` returns while it is traced, for arguments that may be shapes."""
@@ -117,11 +122,13 @@ class DirectCall:
                 needed.remove(i)
         return needed
 
-    def _prepare(self, platform: str, form: Form, arrays: list[Any]) -> Prepared:
+    def _prepare(
+        self, platform: str, shardings: Sequence[Any], form: Form, arrays: list[Any]
+    ) -> Prepared:
         results = []
 
         def flat(arrays: list[Any]) -> list[Any]:
-            result = self._step(*form.filled(arrays))
+            result = self._step(_seen(arrays, shardings), *form.filled(arrays))
             own, arrays = forms.split(result, _traced(result))
             results.append(own)
             return arrays
@@ -152,9 +159,15 @@ def is_under_a_transformation(arguments: Tree) -> bool:
 
 
 def _while_traced(function: Callable[..., Any], form: Form, arrays: list[Any]) -> Any:
-    results = []
-    jax.eval_shape(lambda arrays: results.append(function(*form.filled(arrays))), arrays)
+    results, shardings = [], [*map(on_a_mesh, arrays)]
+    jax.eval_shape(
+        lambda own: results.append(function(_seen(own, shardings), *form.filled(own))), arrays
+    )
     return results[0]
+
+
+def _seen(tracers: Sequence[Any], shardings: Sequence[Any]) -> Seen:
+    return dict(zip(map(id, tracers), shardings, strict=True))
 
 
 def _traced(tree: Tree) -> list[int]:

@@ -48,6 +48,7 @@ def layerwise_step(
     memory: int | Literal["least"] | None = None,
     skip_nonfinite: bool = True,
     attention: Callable[..., jax.Array] | Literal[False] | None = None,
+    in_shardings: Any = None,
 ) -> TrainStep:
     """`train_step` for the loss that runs `before`, then `layer` over a stack, and then `after`.
 
@@ -69,6 +70,7 @@ def layerwise_step(
         memory: As for `train_step`.
         skip_nonfinite: As for `train_step`.
         attention: As for `train_step`.
+        in_shardings: As for `train_step`.
 
     Raises:
         MismatchError: From the step, if the stack's arrays differ in length, or the carry changes
@@ -122,5 +124,6 @@ def layerwise_step(
         memory=memory,
         skip_nonfinite=skip_nonfinite,
         attention=attention,
+        in_shardings=in_shardings,
     )
     return TrainStep(settings, donate=False)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import is_array, is_traced, is_trainable
 from optx_safe._base.trees import Path, Tree, TreeDef, is_none
@@ -28,6 +29,7 @@ class Loss:
     count: int
     refreshes_closures: bool = False  # Whether a traced key in its closure is like an argument.
     attention: Setting = False
+    spread: Spread | None = None
 
 
 class Arguments(NamedTuple):
@@ -102,7 +104,8 @@ def differentiated(
         (grads,) = pull(layouts.seed(seed, value).astype(value.dtype))
         return value, rest, jax.tree.map(layouts.gradient, grads)
 
-    number, attention = jax.ShapeDtypeStruct((), jnp.int32), AttentionRewrite(loss.attention)
+    number = jax.ShapeDtypeStruct((), jnp.int32)
+    attention = AttentionRewrite(loss.attention, loss.spread)
     program, (value, (aux, watched), grads) = attention.trace(with_gradients, arrays, number, seed)
     *inputs, number, seed = program.inputs
     variables = dict(zip(arrays, inputs, strict=True))

@@ -1,9 +1,9 @@
 """Reading a schedule for `step.plan`."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from optx_safe._attention.ways import Summary
 from optx_safe._base.by_value import public_path
 from optx_safe._engine.gradient import gradient_bytes
 from optx_safe._engine.schedule import Schedule, Step
@@ -31,6 +31,7 @@ class Plan(PlanData):
         frozen: The paths of the weights that are not differentiated.
         attention: For each one in the loss, its size as `what`, `how` it runs, and `why` if that
             is not in a kernel.
+        left_to_xla: On a mesh, why XLA partitions the step, if it does. The peak is then too high.
     """
 
     def __repr__(self) -> str:
@@ -45,10 +46,10 @@ def plan_of(
     step: Step,
     names: Mapping[Var, str],
     differentiated: Collection[Var],
-    given_bytes: int,
     plain_flops: int,
-    attention: Sequence[Summary],
+    **known: Any,
 ) -> Plan:
+    """`known` are the fields that do not depend on the schedule."""
     schedule = chosen.schedule
     pieces = schedule.pieces
     late = {weight: _reason_to_wait(weight, schedule) for weight in sorted(pieces.gradient.terms)}
@@ -57,12 +58,10 @@ def plan_of(
         late=tuple((names[weight], reason) for weight, reason in late.items() if reason),
         whole=tuple(held_whole(chosen).items()),
         frozen=tuple(name for var, name in names.items() if var not in differentiated),
-        weights=sum(var.size for var in names),
-        held_bytes=given_bytes,
         peak_bytes=chosen.peak,
         work=cost.flops(schedule.program) / plain_flops if plain_flops else 1.0,
-        attention=tuple(attention),
         seconds=chosen.seconds,
+        **known,
     )
 
 

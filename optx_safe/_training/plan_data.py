@@ -27,3 +27,4 @@ class PlanData:
     work: float
     attention: tuple[Summary, ...] = ()
     seconds: float = 0.0
+    left_to_xla: str | None = None

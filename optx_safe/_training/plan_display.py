@@ -45,12 +45,17 @@ def largest_piece(plan: PlanData) -> str:
     )
 
 
+def on_the_mesh(plan: PlanData) -> list[str]:
+    said = "XLA partitions this step, so arrays count whole unless their types say otherwise"
+    return [f"{said}: {plan.left_to_xla}."] if plan.left_to_xla else []
+
+
 def _headline(plan: PlanData) -> str:
     pieces = "1 piece" if len(plan.pieces) == 1 else f"{len(plan.pieces)} pieces"
     return (
         f"{plan.weights:,} weights in {pieces}. Peak: {size_text(plan.peak_bytes)}, "
         f"of which the arguments take {size_text(plan.held_bytes)}.\n"
-        f"Time: about {plan.seconds:.2g} s. "
+        f"Time: about {float(f'{plan.seconds:.2g}'):g} s. "
         f"Work: {plan.work:.2f} times the matrix products of one plain gradient."
     )
 
@@ -75,7 +80,7 @@ def _notes(plan: PlanData) -> list[str]:
             notes.append("\n".join([heading, *(f"  {what}: {why}" for what, why in rows)]))
     if plan.frozen:
         notes.append(f"No gradient is computed for: {_listed(plan.frozen)}")
-    return notes
+    return [*notes, *on_the_mesh(plan)]
 
 
 def _label(piece: PieceSummary) -> str:

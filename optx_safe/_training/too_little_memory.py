@@ -23,6 +23,7 @@ def refusal(
         f"{size_text(leanest.held_bytes)}.",
         plan_display.largest_piece(leanest),
         *(f"{what} is held whole: {why}." for what, why in leanest.whole),
+        *plan_display.on_the_mesh(leanest),
         f"Pass memory={leanest.peak_bytes:_} or more.",
     ]
     if remedies := [*_remedies(leanest, batch, count, state)]:

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._base.dtypes import FLOAT32, as_array, dtype_of, is_array, strong
 from optx_safe._base.errors import DtypeError, message
 from optx_safe._base.trees import Tree, is_none, path_name
 from optx_safe._engine import passes
+from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.micro_batches import Batching
 from optx_safe._engine.schedule import Step
 from optx_safe._inner.inner import Inner
-from optx_safe._ir import cost, evaluation
+from optx_safe._ir import cost
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.platforms import platform_of
 from optx_safe._ir.printing import listing
@@ -25,13 +27,16 @@ from optx_safe._planning import budget
 from optx_safe._planning.drafts import Costed
 from optx_safe._planning.search import Planner
 from optx_safe._readers.scale_loss import scale_loss
+from optx_safe._spmd.splits import NotPartitionedError
 from optx_safe._stages import walk
 from optx_safe._training import leaves, loss, micro_batches, too_little_memory
 from optx_safe._training.attention import Setting
 from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
+from optx_safe._training.placement import AsTraced, OnShards
 from optx_safe._training.plan import Plan, plan_of
 from optx_safe._training.replicas import ReplicaLayouts
+from optx_safe._training.shardings import Seen, Shardings
 from optx_safe._training.whole_update import Inputs, Policy, WholeUpdate
 
 _MOST_TASKS_IN_A_CALL = 1000  # Each one adds to the time that it takes to compile.
@@ -49,6 +54,7 @@ class Settings:
     memory: budget.Memory = None
     skip_nonfinite: bool = True
     attention: Setting = None
+    in_shardings: Any = None
 
 
 class TracedStep:
@@ -61,11 +67,14 @@ class TracedStep:
         state: Tree,
         fingerprints: Fingerprints,
         keeps_arguments: bool,
+        seen: Seen,
     ) -> None:
         self._settings, self._state = settings, state
         self._who, count = settings.inner.who, settings.count
         self._leaves, self._treedef = jax.tree.flatten_with_path(arguments.params, is_leaf=is_none)
         weights = leaves.weights_of(arguments.params)
+        given = arguments.params, state, arguments.batch, *arguments.args
+        shardings = Shardings(self._who, given, seen, settings.in_shardings)
         state = jax.tree.map(_strong, state)
         self._optimizer = optimizer = Optimizer(settings.inner, self._treedef, weights, state)
 
@@ -78,43 +87,59 @@ class TracedStep:
             layouts.axes,
             self._loss_scale(state),
         )
+        spread = shardings.mesh and Spread(shardings.mesh, shardings.row_axes)
         own = loss.Loss(
-            self._who, settings.loss_fn, settings.has_aux, count, attention=settings.attention
+            self._who,
+            settings.loss_fn,
+            settings.has_aux,
+            count,
+            attention=settings.attention,
+            spread=spread,
         )
         seed = shares.scalar_like(shares.seeds)
         self._traced = loss.differentiated(
             own, arguments, weights, optimizer.differentiated, seed, layouts
         )
         has_one_term = count == 1 and settings.weight is None
-        self._gradient = passes.prepared(
+        gradient = passes.prepared(
             self._traced.gradient, self._who, self._traced.fresh_sources, has_one_term
         )
         self._values: dict[Var, Any] = dict(self._traced.values)
-        self._step = self._whole_step(shares, layouts, fingerprints)
+        step = self._whole_step(gradient, shares, layouts, fingerprints)
+        constants = *gradient.program.constants, *optimizer.program.constants
+        self._values |= {var: var.value for var in constants}
 
-        given = {*self._values, *self._gradient.program.constants, *optimizer.program.constants}
-        self._given_bytes = sum(map(cost.device_bytes, given))
-        self._chosen = self._planned(arguments.batch, keeps_arguments)
+        choose = functools.partial(self._choose, arguments.batch, keeps_arguments)
+        if shardings.mesh is None or layouts.axes:
+            choose(AsTraced(gradient, step))
+            return
+        try:
+            arrays = {var: x for var, x in self._values.items() if isinstance(x, jax.Array)}
+            specs = {var: shardings.spec_of(array) for var, array in arrays.items()}
+            choose(OnShards(gradient, step, shardings.mesh, specs))
+        except NotPartitionedError as reason:
+            choose(AsTraced(gradient, step, str(reason)))
 
     @property
     def schedule(self) -> Program:
         return self._chosen.schedule.program
 
     def listings(self) -> tuple[str, str]:
-        gradient = self._gradient
-        names = {var: f"w{i}" for i, var in self._traced.weights.items()}
+        gradient, step = self._placed.gradient, self._placed.step
+        names = {
+            var: f"w{i}" for i, var in zip(self._traced.weights, gradient.weights, strict=True)
+        }
         names |= dict.fromkeys(gradient.batch, "batch")
-        names |= dict.fromkeys([gradient.seed, self._step.batched[gradient.seed]], "seed")
+        names |= dict.fromkeys([gradient.seed, step.batched[gradient.seed]], "seed")
         return listing(gradient.program, names), listing(self.schedule, names)
 
     def run(self, is_direct: bool) -> tuple[Tree, Tree, dict[str, Any]]:
-        program = passes.runnable(self.schedule)
-        evaluate = functools.partial(evaluation.evaluate, program)
-        if is_direct and self._is_one_call():
-            evaluate = evaluation.jitted(program)
-        elif is_direct:
-            evaluate = functools.partial(evaluation.evaluate_apart, program)
-        results = iter(evaluate(*evaluation.read(program.inputs, self._values)))
+        placed = self._placed
+        program = placed.inside(lambda: passes.runnable(self.schedule))
+        if is_direct and not self._is_one_call():
+            results = iter(placed.run_apart(program, self._values))
+        else:
+            results = iter(placed.run(program, self._values, is_jitted=is_direct))
         params = [leaf for _, leaf in self._leaves]
         for i in self._traced.weights:
             params[i] = next(results)
@@ -128,26 +153,33 @@ class TracedStep:
         return self._treedef.unflatten(params), state_def.unflatten(state), info
 
     def plan(self) -> Plan:
-        return self._plan_of(self._chosen)
+        return self._placed.inside(lambda: self._plan_of(self._chosen))
 
     def _plan_of(self, costed: Costed) -> Plan:
-        names = {var: path_name(self._leaves[i][0]) for i, var in self._traced.weights.items()}
-        differentiated = {self._traced.weights[i] for i in self._optimizer.differentiated}
-        plain_flops = self._settings.count * cost.flops_without_replays(self._gradient.program)
+        placed, weights = self._placed, self._traced.weights
+        names = {placed.shard(var): path_name(self._leaves[i][0]) for i, var in weights.items()}
+        differentiated = {placed.shard(weights[i]) for i in self._optimizer.differentiated}
+        plain_flops = self._settings.count * cost.flops_without_replays(placed.gradient.program)
         return plan_of(
             costed,
-            self._step,
+            placed.step,
             names,
             differentiated,
-            self._given_bytes,
             plain_flops,
-            self._traced.attention,
+            weights=sum(var.size for var in weights.values()),
+            held_bytes=self._given_bytes(),
+            attention=tuple(self._traced.attention),
+            left_to_xla=placed.why,
         )
 
     def _whole_step(
-        self, shares: Shares, layouts: ReplicaLayouts, fingerprints: Fingerprints
+        self,
+        gradient: Gradient,
+        shares: Shares,
+        layouts: ReplicaLayouts,
+        fingerprints: Fingerprints,
     ) -> Step:
-        settings, gradient, count = self._settings, self._gradient, self._settings.count
+        settings, count = self._settings, self._settings.count
         value = gradient.results[0]
         inputs = Inputs(
             weights=self._traced.weights,
@@ -157,7 +189,7 @@ class TracedStep:
         )
         terms = layouts.losses * (count if settings.weight is None else 1)
         policy = Policy(settings.max_norm, settings.skip_nonfinite, layouts.axes, terms)
-        update = WholeUpdate(self._optimizer, gradient, inputs, policy, fingerprints).update
+        whole = WholeUpdate(self._optimizer, gradient, inputs, policy, fingerprints)
 
         batched = {gradient.number: inputs.shares.numbers, gradient.seed: inputs.shares.seeds}
         weighing = []
@@ -167,23 +199,32 @@ class TracedStep:
             weighing = [fraction, gradient.seed]
         batching = Batching(count, weighing)
         donated = frozenset([*inputs.weights.values(), *inputs.state])
-        return Step(update, inputs.losses, batching, batched, donated, fingerprints)
+        return Step(
+            whole.update, inputs.losses, batching, batched, donated, fingerprints, whole.copies
+        )
 
     def _is_one_call(self) -> bool:
         """The tasks of small leaves take less time than it does to call them."""
         tasks = self.schedule.ops
-        are_small = all(weight.size <= SMALL for weight in self._gradient.weights)
+        are_small = all(weight.size <= SMALL for weight in self._placed.gradient.weights)
         return (
             are_small
             and len(tasks) <= _MOST_TASKS_IN_A_CALL
             and not any(x.runs_once for x in tasks)
         )
 
+    def _given_bytes(self) -> int:
+        return sum(cost.device_bytes(self._placed.shard(var)) for var in self._values)
+
+    def _choose(self, batch: Tree, keeps_arguments: bool, placed: AsTraced) -> None:
+        self._placed = placed
+        self._chosen = placed.inside(lambda: self._planned(batch, keeps_arguments))
+
     def _planned(self, batch: Tree, keeps_arguments: bool) -> Costed:
-        settings, step = self._settings, self._step
-        planner = Planner(self._gradient, step, self._given_bytes)
+        settings, gradient, step = self._settings, self._placed.gradient, self._placed.step
+        planner = Planner(gradient, step, self._given_bytes())
         copies = sum(map(cost.device_bytes, step.donated)) if keeps_arguments else 0
-        platform = platform_of(self._gradient.program.inputs)
+        platform = platform_of(gradient.program.inputs)
         if chosen := budget.chosen(planner, settings.memory, platform, copies):
             return chosen
         leanest = self._plan_of(planner.leanest.within(planner.leanest.fewest_bytes))

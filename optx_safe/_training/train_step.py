@@ -16,6 +16,7 @@ from optx_safe._training import direct_call, micro_batches
 from optx_safe._training.attention import check_attention
 from optx_safe._training.loss import Arguments
 from optx_safe._training.plan import Plan
+from optx_safe._training.shardings import Seen, check_in_shardings
 from optx_safe._training.traced_step import Settings, TracedStep
 
 _WHO = "train_step"
@@ -42,6 +43,7 @@ class TrainStep:
         hyper.check_flag(who, "donate", donate)
         hyper.check_flag(who, "skip_nonfinite", settings.skip_nonfinite)
         check_attention(who, settings.attention)
+        check_in_shardings(who, settings.in_shardings)
         self._settings, self._donate = settings, donate
         self._direct = direct_call.DirectCall(who, self._apart, self._only_the_loss, donate)
 
@@ -55,7 +57,7 @@ class TrainStep:
         """Takes one step, and returns `(params, state, info)`."""
         arguments = params, state, batch, args, kwargs
         if direct_call.is_under_a_transformation(arguments):
-            return self._traced(*arguments, is_direct=False).run(is_direct=False)
+            return self._traced({}, *arguments, is_direct=False).run(is_direct=False)
         return self._direct(*arguments)
 
     def plan(self, params: Any, state: Any, batch: Any, *args: Any, **kwargs: Any) -> Plan:
@@ -72,17 +74,19 @@ class TrainStep:
             (params, state, batch, args, {}),
         )
 
-    def _only_the_loss(self, params: Tree, _: Tree, batch: Tree, args: Tree, kwargs: Tree) -> None:
+    def _only_the_loss(self, _: Seen, *arguments: Tree) -> None:
+        params, _, batch, args, kwargs = arguments
         who, count = self.__name__, self._settings.count
         first = batch if count == 1 else micro_batches.split(who, batch, count)(0)
         self._settings.loss_fn(params, first, *args, **kwargs)
 
-    def _apart(self, *arguments: Tree) -> tuple[Tree, Tree, dict[str, Any]]:
+    def _apart(self, *arguments: Any) -> tuple[Tree, Tree, dict[str, Any]]:
         traced = self._traced(*arguments, is_direct=True, keeps_arguments=not self._donate)
         return traced.run(is_direct=True)
 
     def _traced(
         self,
+        seen: Seen,
         params: Tree,
         state: Tree,
         batch: Tree,
@@ -94,7 +98,7 @@ class TrainStep:
         # Under `jit` each layer is compiled anyway, so it may as well keep its name in a profile.
         fingerprints = Fingerprints(tells_scopes_apart=not is_direct)
         arguments = Arguments(params, batch, args, kwargs)
-        return TracedStep(self._settings, arguments, state, fingerprints, keeps_arguments)
+        return TracedStep(self._settings, arguments, state, fingerprints, keeps_arguments, seen)
 
 
 @public_path
@@ -111,6 +115,7 @@ def train_step(
     memory: int | Literal["least"] | None = None,
     skip_nonfinite: bool = True,
     attention: Callable[..., jax.Array] | Literal[False] | None = None,
+    in_shardings: Any = None,
 ) -> TrainStep:
     """The fastest training step within a budget of memory, for any loss over any pytree.
 
@@ -152,6 +157,8 @@ def train_step(
         attention: How the attention that is found in the loss runs. By default that is in cuDNN on
             an NVIDIA GPU, and otherwise in blocks. `False` leaves it as it is written. A function
             with the signature of `jax.nn.dot_product_attention` gets all that it can express.
+        in_shardings: Those of `(params, state, batch)` and of any further arguments, as for
+            `jax.jit`. Only under your own `jit` on an automatic mesh does the step need them.
 
     Raises:
         ValueError: From the step, if `tx` has a window or joins whole leaves, or if no plan fits
@@ -177,5 +184,6 @@ def train_step(
         memory=memory,
         skip_nonfinite=skip_nonfinite,
         attention=attention,
+        in_shardings=in_shardings,
     )
     return TrainStep(settings, donate)

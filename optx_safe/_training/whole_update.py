@@ -14,7 +14,9 @@ from jax import lax
 
 from optx_safe._base.dtypes import FLOAT32, widened
 from optx_safe._engine.gradient import Gradient
+from optx_safe._engine.sums import over_devices
 from optx_safe._engine.update import Ownership, Update
+from optx_safe._ir.contexts import varying_axes_of
 from optx_safe._ir.fingerprint import Fingerprints
 from optx_safe._ir.program import Var, closed
 from optx_safe._numerics import devices, norms
@@ -42,7 +44,11 @@ class Inputs(NamedTuple):
 
 
 class WholeUpdate:
-    """The outputs of an update are the weights, the state, the loss, the norm and the skip."""
+    """The outputs of an update are the weights, the state, the loss, the norm and the skip.
+
+    Attributes:
+        copies: For some weights, the replicas whose sums must be added up before it reads them.
+    """
 
     def __init__(
         self,
@@ -54,9 +60,13 @@ class WholeUpdate:
     ) -> None:
         self._optimizer, self._inputs, self._policy = optimizer, inputs, policy
         ends, weights = optimizer.ends, inputs.weights
-        sums = {
-            var: terms[0].with_dtype(widened(var.dtype)) for var, terms in gradient.terms.items()
-        }
+        sharded = _sharded_axes(gradient, policy.axes)
+        self.copies, sums = {}, {}
+        for weight, (term, *_) in gradient.terms.items():
+            if copies := tuple(axis for axis in policy.axes if axis not in sharded[weight]):
+                self.copies[weight] = copies
+                (term,) = over_devices(term.aval, copies).outputs
+            sums[weight] = term.with_dtype(widened(weight.dtype))
         self._sums, self._fingerprints = sums, fingerprints
         owners = {var: var for var in weights.values()} | {x: var for var, x in sums.items()}
         for var, leaf in zip(inputs.state, optimizer.leaves.owners, strict=True):
@@ -69,7 +79,7 @@ class WholeUpdate:
 
         mean = functools.partial(mean_loss, axes=policy.axes)
         self._loss = builder.apply(mean, inputs.losses, inputs.shares)
-        self._grads, self._squares = self._means(gradient)
+        self._grads, self._squares = self._means(sharded)
         self._norm = builder.join(_norm, list(self._squares.values()), inputs.shares.scale)
         self._clip = None if policy.max_norm is None else self._own_clip(policy.max_norm)
         self._changes = self._optimized(self._clipped())
@@ -102,18 +112,13 @@ class WholeUpdate:
         program = closed(both.live(both.outputs, both.effects), both.outputs)
         return Update(program, builder.ownership, self._sums, overwrites, self._fingerprints)
 
-    def _means(self, gradient: Gradient) -> tuple[dict[int, Var], dict[int, Var]]:
+    def _means(self, sharded: Mapping[Var, Axes]) -> tuple[dict[int, Var], dict[int, Var]]:
         """The gradients, and their sums of squares."""
-        sums = self._sums
-        axes, grads, squares = self._policy.axes, {}, {}
-        owners = {var: var for var in sums}
-        gathered = replicas.gathered_axes(gradient.program, owners) if axes else {}
+        grads, squares = {}, {}
         for i, weight in self._inputs.weights.items():
-            if weight in sums:
-                sharded = devices.varying_axes_of(weight.aval).union(gathered.get(weight, ()))
-                copies = tuple(axis for axis in axes if axis not in sharded)
-                mean = _mean(self._policy.terms, copies, tuple(sharded))
-                grads[i], squares[i] = self._builder.apply(mean, sums[weight])
+            if weight in self._sums:
+                mean = _mean(self._policy.terms, sharded[weight])
+                grads[i], squares[i] = self._builder.apply(mean, self._sums[weight])
         return grads, squares
 
     def _own_clip(self, limit: Any) -> Clip:
@@ -152,12 +157,21 @@ class WholeUpdate:
         return changes
 
 
+def _sharded_axes(gradient: Gradient, replicas_axes: Axes) -> dict[Var, Axes]:
+    """For each weight, the mapped axes along which each device has only a part of it."""
+    owners = {var: var for var in gradient.terms}
+    gathered = replicas.gathered_axes(gradient.program, owners) if replicas_axes else {}
+    return {
+        var: tuple(sorted(varying_axes_of(var.aval).union(gathered.get(var, ())), key=str))
+        for var in owners
+    }
+
+
 @functools.lru_cache
-def _mean(terms: int, copies: Axes, shards: Axes) -> Callable[..., tuple[jax.Array, jax.Array]]:
+def _mean(terms: int, shards: Axes) -> Callable[..., tuple[jax.Array, jax.Array]]:
     @jax.jit
     def mean(total: jax.Array) -> tuple[jax.Array, jax.Array]:
-        grad = lax.psum(total, copies) if copies else total
-        grad = grad if terms == 1 else grad / terms
+        grad = total if terms == 1 else total / terms
         squares = norms.sums_of_squares(grad)
         return grad, lax.psum(squares, shards) if shards else squares
 

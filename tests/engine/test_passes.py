@@ -34,7 +34,8 @@ def traced(loss, params, x=X):
 
 
 def prepared(*arguments):
-    return passes.prepared(traced(*arguments), "test", frozenset(), has_one_term=False)
+    gradient = passes.prepared(traced(*arguments), "test", frozenset(), has_one_term=False)
+    return passes.for_a_device(gradient)
 
 
 def in_form(gradient, **form):

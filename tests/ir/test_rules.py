@@ -20,10 +20,9 @@ WITHOUT_A_RULE = {
         householder_product lu lu_pivots_to_permutation ormqr qr schur svd symmetric_product
         triangular_solve tridiagonal tridiagonal_solve
         """,
-    "It moves data between devices, so one exchange for each tile would be slower": """
-        all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast pbroadcast_dynamic
-        pgather pmax_scatter pmin_scatter ppermute precv psend pxor ragged_all_to_all
-        unreduced_pmax unreduced_pmin
+    "It is a collective that no partition of ours has, and that few losses do": """
+        all_gather_reduced pbroadcast pbroadcast_dynamic pgather pmax_scatter pmin_scatter precv
+        psend pxor ragged_all_to_all unreduced_pmax unreduced_pmin
         """,
     "It changes a type that says over which devices a sum is pending": """
         preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p

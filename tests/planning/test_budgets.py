@@ -137,7 +137,9 @@ def test_the_default_takes_half_of_what_the_leanest_plan_leaves_free(monkeypatch
     assert plan() == least  # A CPU reports no size.
     on_a_device_of(least.peak_bytes + 20 * MATRIX, monkeypatch)
     assert plan(memory="least") == least
-    assert plan().seconds == plan(memory=least.peak_bytes + 10 * MATRIX).seconds < least.seconds
+    # The budget of "least" is up to 1% above its peak, which is most of a matrix.
+    lean, fast = (plan(memory=least.peak_bytes + more * MATRIX) for more in (10, 10.5))
+    assert fast.seconds <= plan().seconds <= lean.seconds < least.seconds
     on_a_device_of(least.peak_bytes // 2, monkeypatch)
     assert plan() == least
 

@@ -63,8 +63,7 @@ class Pair:
         arguments = [x.inner if x in carries(second) else self._read(x) for x in second.ins]
         builder = Builder()
         results = builder.inline(backward.bodies[0], arguments)
-        # Both bodies may cast one weight, or compute one mask.
-        own = [op.replace(is_replay=op.is_replay or rule_of(op).fuses) for op in builder.ops]
+        own = [op.replace(is_replay=op.is_replay or _may_be_in_both(op)) for op in builder.ops]
         hoisted = _hoisted([*first.ins, *second.ins], program)
         both = without_replays(closed([*hoisted, *again, *own], results))
         outside = {var for op in hoisted for var in op.outputs}
@@ -111,6 +110,11 @@ class Pair:
         results = zip(self._second.outs, turn.outputs, strict=True)
         outs = [out._replace(inner=var) for out, var in results]
         return self._first._replace(outs=written), Body(read, list(turn.ops), outs)
+
+
+def _may_be_in_both(op: Op) -> bool:
+    """Both bodies may cast or gather one weight, or compute one mask."""
+    return rule_of(op).fuses or op.name in ("all_gather", "all_to_all", "axis_index")
 
 
 def _hoisted(ports: Sequence[In], program: Program) -> list[Op]:

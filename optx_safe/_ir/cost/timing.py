@@ -1,7 +1,8 @@
 """The seconds that a program takes.
 
 Each stored value is made by a kernel, which takes a launch and the longest of its products, its
-elementwise work and its traffic. No two kernels overlap.
+elementwise work and its traffic. A collective takes the time of its bytes on the links.
+No two of them overlap.
 """
 
 from optx_safe._base.dtypes import is_half
@@ -20,6 +21,7 @@ from optx_safe._ir.targets import Target, target_of
 
 # With the position of the operand that says how much is written.
 _IN_PLACE = {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
+_LAUNCHES_IN_A_COLLECTIVE = 5  # The devices have to meet.
 
 
 def seconds_of(op: Op) -> float:
@@ -52,6 +54,10 @@ def seconds_by_op(program: Program) -> dict[Op, float]:
     for op in program.ops:
         if op.bodies:
             found[op], at_hand = seconds_of(op), set()
+            continue
+        if sent := rule_of(op).sends(op):
+            found[op] = _LAUNCHES_IN_A_COLLECTIVE * target.launch + sent / target.link
+            at_hand = set()
             continue
         found[op] = _arithmetic(op, target)
         if op.outputs and written.isdisjoint(op.outputs):
