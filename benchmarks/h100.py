@@ -68,8 +68,8 @@ class H100Compiler:
 
     def figures(self, step: Any, shapes: Any, card: clock.Card = clock.H100) -> Figures:
         """With the parameters and the state donated."""
-        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*self.placed(shapes))
-        compiled = lowered.compile(self.options)
+        traced = jax.jit(step, donate_argnums=(0, 1)).trace(*self.placed(shapes))
+        compiled = traced.lower(lowering_platforms=("cuda",)).compile(self.options)
         text = compiled.as_text() or ""
         seconds, peak = clock.seconds(text, card), peak_bytes(compiled.memory_analysis())
         found = Figures(peak, seconds.total(), clock.bytes_sent(text))

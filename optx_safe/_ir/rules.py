@@ -181,6 +181,7 @@ _RULES: dict[str, Rule] = {
     "convert_element_type": _ELEMENTWISE._replace(is_layout=True),
     "bitcast_convert_type": Rule(axes.bitcast, fuses=True),
     "optimization_barrier": Rule(axes.pairwise, is_pairwise=True, passes_sums_on=True),
+    "layout_constraint": Rule(axes.elementwise),
     "device_put": Rule(is_pairwise=True),
     # Shapes. `slicing` follows an axis through a reshape itself, since axes may merge there.
     "reshape": _LAYOUT._replace(resized=_shape_in("new_sizes")),

@@ -29,7 +29,10 @@ class Target(NamedTuple):
     # saves traffic, and makes several results in one kernel.
     fuses_freely: bool = True
     # Once an update's values for each row leave its cache, it stores what their reductions read.
+    # With a gradient in float32, an eighth as many rows will do that.
     cached_rows: float = math.inf
+    # A collective's result has its axis first in memory, and hands that layout on to a whole stack.
+    spreads_layouts: bool = False
     widens_products: bool = False  # It multiplies half precision in float32.
     copies_layouts: bool = False  # It copies the operands of some products and loops.
     runs_readers_late: bool = False  # Its order of operations does not go by their bytes.
@@ -41,7 +44,16 @@ class Target(NamedTuple):
 
 
 # An H100, with NVLink. Its float32 products are in TF32.
-_GPU = Target(650e12, 325e12, 2.8e12, math.inf, launch=3e-6, link=360e9, cached_rows=2**18)
+_GPU = Target(
+    650e12,
+    325e12,
+    2.8e12,
+    math.inf,
+    launch=3e-6,
+    link=360e9,
+    cached_rows=2**18,
+    spreads_layouts=True,
+)
 # A v5p, from its data sheet.
 _TPU = Target(320e12, 320e12, 2.2e12, math.inf, launch=1e-6, link=400e9, has_ragged_products=True)
 # Two cores of an AMD EPYC, with AVX2.

@@ -96,9 +96,10 @@ class Chooser:
 
     def results(self, hints: Sequence[Split | None]) -> list[Split]:
         """As its readers are to find them. The rows that a lookup gives stay with the batch."""
-        if self._op.name == "gather" and not hints[0]:
+        if self._op.name == "gather":
             claims = [claim for i in self._by_size[::-1] for claim in self._of_operand(i)]
-            return [self._split(self._assigned(self._of_the_batch() + claims), self._outputs[0])]
+            assignment = self._assigned(self._of_the_batch() + claims)
+            return [hints[0] or self._split(assignment, self._outputs[0])]
         return [split.reduced for split in self.best(hints).outputs]
 
     def _is_kept(self, label: Hashable) -> bool:

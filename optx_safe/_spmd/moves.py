@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from optx_safe._ir.building import Builder
 from optx_safe._ir.program import Var
+from optx_safe._ir.targets import target_of
 from optx_safe._spmd.splits import MeshAxes, Split, devices_along, in_mesh_order, starts_with
 
 
@@ -38,8 +40,19 @@ class Move(NamedTuple):
 
 def moved(builder: Builder, shard: Var, old: Split, new: Split) -> Var:
     for move, _ in _moves(old, new):
+        if move.kind == "gather" and move.position:
+            shard = in_its_plain_layout(builder, shard)
         shard = builder.apply(move, shard)
     return shard
+
+
+def in_its_plain_layout(builder: Builder, shard: Var) -> Var:
+    """It keeps a collective's layout from spreading to the stack of which this is a layer."""
+    return builder.apply(_in_rows, shard) if target_of([shard]).spreads_layouts else shard
+
+
+def _in_rows(shard: jax.Array) -> jax.Array:
+    return with_layout_constraint(shard, Layout(tuple(range(shard.ndim))))
 
 
 def bytes_sent(var: Var, old: Split, new: Split) -> int:

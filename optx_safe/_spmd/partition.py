@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 
 from optx_safe._ir.building import Builder
-from optx_safe._ir.program import Op, Program, Var
+from optx_safe._ir.program import Op, Program, Var, closed
 from optx_safe._ir.pruning import without_dead_code
 from optx_safe._ir.rewriting import flattened, with_bodies
 from optx_safe._ir.rules import first_operand, rule_of
@@ -87,6 +87,7 @@ class _Settled:
                 for var, result, split in zip(op.outputs, results, choice.outputs, strict=True):
                     writer.bind(var, result, split, self.goal(var))
         outputs = [*map(writer.shard, program.outputs, self._outputs)]
+        outputs = writer.with_plain_layouts(outputs)
         return Program(writer.inputs, writer.ops, outputs)
 
     def _note(self, variables: Sequence[Var], splits: Sequence[Split]) -> None:
@@ -175,6 +176,12 @@ class _Writer(Builder):
             nearest = min(known, key=lambda own: moves.bytes_sent(var, own, split))
             known[split] = moves.moved(self, known[nearest], nearest, split)
         return known[split]
+
+    def with_plain_layouts(self, results: Sequence[Var]) -> list[Var]:
+        """A gradient in another layout than its weight's would have the optimizer store copies."""
+        odd = [op.outputs for op in self.ops if op.name in ("reduce_scatter", "all_to_all")]
+        odd = closed(self.ops, ()).reached(odd, through=lambda op: rule_of(op).is_layout)
+        return [moves.in_its_plain_layout(self, var) if var in odd else var for var in results]
 
     def take_the_place_of(self, op: Op, start: int) -> None:
         """For those from position `start` on, which profiles and replays are to know as `op`."""

@@ -20,6 +20,7 @@ from optx_safe._ir.replays import without_replays
 from optx_safe._ir.rules import rule_of
 
 Choose = Callable[[Op, Op], bool]  # Of a forward and a backward loop.
+_MOVES = "all_gather", "all_to_all", "axis_index", "layout_constraint"
 
 
 class Keeping(NamedTuple):
@@ -114,7 +115,7 @@ class Pair:
 
 def _may_be_in_both(op: Op) -> bool:
     """Both bodies may cast or gather one weight, or compute one mask."""
-    return rule_of(op).fuses or op.name in ("all_gather", "all_to_all", "axis_index")
+    return rule_of(op).fuses or op.name in _MOVES
 
 
 def _hoisted(ports: Sequence[In], program: Program) -> list[Op]:

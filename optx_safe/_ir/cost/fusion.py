@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 
-from optx_safe._base.dtypes import is_trainable
+from optx_safe._base.dtypes import FLOAT32, is_trainable
 from optx_safe._ir.cost.products import flops
 from optx_safe._ir.loops import bodies_of
 from optx_safe._ir.platforms import branch_for, depends_on_the_platform, platform_of
@@ -126,9 +126,16 @@ def _fuses_into(maker: Op, reader: Op, target: Target, program: Program) -> bool
     if reader.name == "dot_general":
         return maker.name == "transpose" and len(maker.inputs[0].shape) == 2
     if rule_of(reader).reduction:  # A CPU hands it to a library, which reads from memory.
-        has_many_rows = reader.outputs[0].size > target.cached_rows and not flops(program)
-        return target.fuses_freely and not has_many_rows
+        return target.fuses_freely and (
+            bool(flops(program)) or _has_few_rows(reader, target, program)
+        )
     return _fuses(reader, target) or reader.name in ("reduce", "accumulate")
+
+
+def _has_few_rows(reduction: Op, target: Target, program: Program) -> bool:
+    size = reduction.inputs[0].size
+    is_wide = any(var.size == size and var.dtype == FLOAT32 for var in program.inputs)
+    return reduction.outputs[0].size * (8 if is_wide else 1) <= target.cached_rows
 
 
 def _is_repeated(op: Op, var: Var, sources: Iterable[Var], program: Program) -> bool:

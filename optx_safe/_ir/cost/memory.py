@@ -88,7 +88,13 @@ def _peak(program: Program, donated: frozenset[int], in_place: frozenset[Var] = 
     moments = timeline(program, frozenset(program.inputs[i] for i in donated), in_place)
     each = zip(moments, _widened_copies(program), strict=True)
     peak = max((x.waiting + x.results + temporaries(x.op) + wide for x, wide in each), default=0)
-    return peak + max([_held_too_long(program), *map(_in_a_second_layout, program.ops)])
+    return peak + max(
+        [
+            _held_too_long(program),
+            *map(_in_a_second_layout, program.ops),
+            *map(_in_flight, program.ops),
+        ]
+    )
 
 
 def _temporaries_of_a_loop(op: Op, donated: frozenset[int]) -> int:
@@ -152,6 +158,11 @@ def _held_too_long(program: Program) -> int:
         return 0
     products = (op.outputs[0] for op in program.ops if rule_of(op).flops(op))
     return max((_buffer_bytes(var) for var in products if var not in program.outputs), default=0)
+
+
+def _in_flight(op: Op) -> int:
+    """A collective runs beside other work, so it starts early or ends late."""
+    return max(map(_buffer_bytes, (*op.inputs, *op.outputs))) if rule_of(op).sends(op) else 0
 
 
 def _in_a_second_layout(op: Op) -> int:
