@@ -1,4 +1,4 @@
-"""Fine-tunes a GPT-2 or Llama model with `train_step`. Run it again to resume."""
+"""Fine-tunes a GPT-2 or Llama model with `train_step`, on all devices. Run it again to resume."""
 
 import argparse
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import finetune_devices as devices
 import finetune_files as files
 import gpt2
 import jax
@@ -47,6 +48,7 @@ def recipe(
     rate = optax.warmup_cosine_decay_schedule(PEAK_RATE / 10, PEAK_RATE, steps // 10, steps)
     adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.01))(rate)
     loss = functools.partial(model.family.loss, config=model.config)
+    count = devices.in_turn(batches.micro_batches)
     # Micro-batches are summed in float32.
     halved = functools.partial(
         optx_safe.mixed_precision, residual_dtype=jnp.int8, grad_dtype=jnp.float32
@@ -56,7 +58,7 @@ def recipe(
         return tx, optx_safe.train_step(
             tx,
             loss,
-            count=batches.micro_batches,
+            count=count,
             weight=gpt2.targets,
             max_norm=1.0,
             donate=True,
@@ -69,7 +71,7 @@ def recipe(
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, Any]]:
-        gradient = optx_safe.microbatched_grad(loss, batches.micro_batches, weight=gpt2.targets)
+        gradient = optx_safe.microbatched_grad(loss, count, weight=gpt2.targets)
         value, grads = gradient(params, batch)
         updates, state = tx.update(grads, state, params)
         return optx_safe.apply_updates(params, updates), state, {"loss": value}
@@ -85,7 +87,7 @@ def held_out_loss(model: Model, rows: files.Rows) -> float:
         losses = jax.lax.map(lambda part: model.family.loss(weights, part, model.config), parts)
         return jnp.average(losses, weights=jax.vmap(gpt2.targets)(parts))
 
-    return float(mean(model.weights(jnp.float32)))
+    return float(mean(model.weights(jnp.float32, devices.sharding_of)))
 
 
 def checkpoints(out: Path, largest_array: int) -> ocp.CheckpointManager:
@@ -122,8 +124,9 @@ def train(
         return optx_safe.from_full_precision(weights, tx.init(params))
 
     like = jax.eval_shape(start, model.abstract_weights())
-    here = jnp.zeros(()).sharding  # Otherwise Orbax restores to the devices that saved the run.
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
+    shardings = jax.tree.map_with_path(devices.sharding_of, like)
+    # Otherwise Orbax restores to the devices that saved the run.
+    like = jax.tree.map(lambda x, own: x.update(sharding=own), like, shardings)
     sizes = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like)]
     count = sum(leaf.size for leaf in jax.tree.leaves(like[0]))
     print(
@@ -138,13 +141,14 @@ def train(
         else:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Some donated buffers")  # Those of another dtype.
-                params, state = jax.jit(start, donate_argnums=0)(model.weights())
+                started = jax.jit(start, donate_argnums=0, out_shardings=shardings)
+                params, state = started(model.weights(sharding_of=devices.sharding_of))
         bar = tqdm(range(done + 1, steps + 1), initial=done, total=steps)
         for i in bar:
             # A batch depends on its step alone, so a resumed run sees the same ones.
             batch = np.random.default_rng(i).choice(rows, batches.rows, replace=False)
             began = time.time()
-            params, state, info = step(params, state, batch)
+            params, state, info = step(params, state, devices.spread(batch, batches.micro_batches))
             logged = {name: float(x) for name, x in (info | optx_safe.metrics(state)).items()}
             bar.set_postfix(logged)
             files.log(out, logged | {"step": i, "seconds": time.time() - began})

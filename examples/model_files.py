@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,12 +52,15 @@ class Model:
     tokenizer: Tokenizer
     tensors: dict[str, Tensor]
 
-    def weights(self, dtype: Any = None) -> Any:
-        """By default, in the dtype of the files."""
+    def weights(self, dtype: Any = None, sharding_of: Callable[..., Any] | None = None) -> Any:
+        """By default, in the dtype of the files. `sharding_of` takes a leaf's path and array."""
 
         def leaf(path: Any, shape: tuple[int, ...]) -> jax.Array:
             parts = [self.tensors[name].read() for name in self.names(path)]
-            return jnp.asarray(np.stack(parts, dtype=dtype).reshape(shape)).block_until_ready()
+            array = np.stack(parts, dtype=dtype).reshape(shape)
+            return jax.device_put(
+                array, sharding_of and sharding_of(path, array)
+            ).block_until_ready()
 
         return jax.tree.map_with_path(leaf, self.family.shapes(self.config), is_leaf=_is_shape)
 

@@ -1,6 +1,7 @@
 """The fine-tuning example, on a tiny random model."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -113,6 +114,42 @@ def test_so_are_llamas_from_several_files_and_again_from_their_export(
         )
 
 
+def kill_a_run(folder, devices):
+    arguments = ["--model", folder / "tiny", "--text", folder / "text.txt", "--steps", "30"]
+    dies = (
+        "import os, runpy, sys, tqdm\n"
+        "tqdm.tqdm.set_postfix = lambda bar, m: m['steps'] < 15 or os.kill(os.getpid(), 9)\n"
+        "runpy.run_path('finetune.py', run_name='__main__')"
+    )
+    killed = subprocess.run(
+        [sys.executable, "-c", dies, *arguments, "--out", folder / "killed"],
+        cwd=ROOT / "examples",
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        capture_output=True,
+    )
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+
+
+def losses(out):
+    entries = map(json.loads, (out / "log.jsonl").read_text().splitlines())
+    return [*{entry["step"]: entry["loss"] for entry in entries}.values()]
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_run_resumes_on_another_number_of_devices(devices, folder, run, capsys, monkeypatch):
+    import finetune
+
+    write_llama(folder)
+    run()
+    kill_a_run(folder, devices)
+    trained, train = [], finetune.train
+    monkeypatch.setattr(finetune, "train", lambda *own: trained.append(train(*own)) or trained[0])
+    run(out=folder / "killed")
+    assert "Resuming after step 10" in capsys.readouterr().out
+    assert_close(losses(folder / "killed"), losses(folder / "out"), rtol=2e-3)
+    assert trained[0][0]["layers"]["mlp.up_proj"].addressable_shards[0].data.shape == (2, 16, 32)
+
+
 def test_a_killed_run_resumes_to_the_same_bits(folder, run, capsys):
     extras = [
         "generation_config.json",
@@ -129,25 +166,7 @@ def test_a_killed_run_resumes_to_the_same_bits(folder, run, capsys):
     ).groups()
     assert float(after) < float(before) - 0.01 and "bytes per weight" in printed
 
-    arguments = [
-        "--model",
-        folder / "tiny",
-        "--text",
-        folder / "text.txt",
-        "--steps",
-        "30",
-        "--out",
-        folder / "killed",
-    ]
-    dies = (
-        "import os, runpy, sys, tqdm\n"
-        "tqdm.tqdm.set_postfix = lambda bar, m: m['steps'] < 15 or os.kill(os.getpid(), 9)\n"
-        "runpy.run_path('finetune.py', run_name='__main__')"
-    )
-    killed = subprocess.run(
-        [sys.executable, "-c", dies, *arguments], cwd=ROOT / "examples", capture_output=True
-    )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    kill_a_run(folder, jax.device_count())
     run(out=folder / "killed")
     assert "Resuming after step 10" in capsys.readouterr().out
     whole, resumed = (
@@ -173,22 +192,14 @@ def test_a_llama_follows_float32_optax_whatever_the_dtype_of_its_files(dtype, fo
     write_llama(folder, dtype=dtype)
     run()
     run(out=folder / "plain", plain=True)
-    found, expected = (
-        [json.loads(line)["loss"] for line in (folder / out / "log.jsonl").read_text().splitlines()]
-        for out in ("out", "plain")
-    )
-    assert_close(found, expected, rtol=5e-3)
+    assert_close(losses(folder / "out"), losses(folder / "plain"), rtol=5e-3)
 
 
 def test_a_run_takes_its_shape_from_the_options_and_resumes_only_with_the_same(folder, run):
     options = {"length": 8, "rows": 6, "steps": 2}
     run(micro_batches=3, memory=10**9, **options)
     run(micro_batches=1, out=folder / "whole", **options)
-    found, expected = (
-        [json.loads(line)["loss"] for line in (folder / out / "log.jsonl").read_text().splitlines()]
-        for out in ("out", "whole")
-    )
-    assert_close(found, expected, rtol=1e-3)
+    assert_close(losses(folder / "out"), losses(folder / "whole"), rtol=1e-3)
     with pytest.raises(SystemExit, match="another length and batch and number of micro-batches"):
         run(steps=2)
     with pytest.raises(SystemExit, match="must divide the batch"):
