@@ -173,7 +173,9 @@ class Llama(NamedTuple):
         w = self._cast(w)
 
         def linear(h: jax.Array, name: str) -> jax.Array:
-            y = self.sharded.product(h, w[name], is_wide=name not in ("o", "down"))
+            # Each query needs all keys and values.
+            sharded = self.sharded._replace(tokens=None) if name in "kv" else self.sharded
+            y = sharded.product(h, w[name], is_wide=name not in ("o", "down"))
             return y + h @ w[f"{name}_a"] @ w[f"{name}_b"] if f"{name}_a" in w else y
 
         h = _norm(x, w["attention_norm"])

@@ -42,12 +42,13 @@ _WHOLE_STEPS = {
         "effects",
         "layerwise_step",
         "library_code",
-        "meshes",
         "random_programs",
+        "sharded_llamas",
         "tiles",
         "train_step_losses",
         "train_step_optimizers",
         "unusual_programs",
+        "unusual_steps",
         "whole_steps",
     )
 }

@@ -116,12 +116,19 @@ def _without_keys(
     groups, wide = q.shape[2] // k.shape[2], widened(v.dtype)
     mean = v.mean(1, wide, keepdims=True)
     weight = WEIGHTS_OF_THE_MEAN[reading.keyless]
-    result = jnp.where(is_odd, weight, 0) * jnp.repeat(mean, groups, 2)
+    result = jnp.where(is_odd, weight, 0) * _for_each_group(mean, groups, 2)
     if reading.keyless != "moving mean":
         return result
     # The mask has swallowed the scores, but not their gradient: that of a softmax at zero.
     centred = lax.stop_gradient(v - mean).astype(v.dtype)
     slope = jnp.einsum("bkhd,bkhe->bhde", k, centred, preferred_element_type=wide)
-    slope = jnp.repeat(slope / k.shape[1], groups, 1).astype(q.dtype)
+    slope = _for_each_group(slope / k.shape[1], groups, 1).astype(q.dtype)
     change = jnp.einsum("bqhd,bhde->bqhe", q, slope)
     return result + (change - lax.stop_gradient(change))
+
+
+def _for_each_group(array: jax.Array, groups: int, axis: int) -> jax.Array:
+    """As `jnp.repeat`, which refuses an axis that an explicit mesh splits."""
+    before, after = array.shape[: axis + 1], array.shape[axis + 1 :]
+    repeated = jnp.broadcast_to(jnp.expand_dims(array, axis + 1), (*before, groups, *after))
+    return repeated.reshape(*before[:-1], -1, *after)

@@ -40,7 +40,10 @@ class _Move(NamedTuple):
 
 
 def ladder(lowering: Lowering, start: Draft) -> list[Rung]:
-    """If the `start` has a later pass, its ladder ends before all gradients are held."""
+    """If the `start` has a later pass, its ladder ends before all gradients are held.
+
+    Another start holds them all. But where devices add up their sums, each pass would do that.
+    """
     moves = _Moves(lowering, start)
     holds = [*moves.holds()]
     keeps = sorted([*moves.in_pieces(), *moves.in_loops()], key=lambda move: -move.worth)
@@ -49,7 +52,7 @@ def ladder(lowering: Lowering, start: Draft) -> list[Rung]:
         keeps = [move for move in keeps if move.worth > worth]
 
     rungs = [Rung(start.schedule.decisions, 0, start.fewest_seconds)]
-    now, all_moves = rungs[0], [*keeps, *holds[:-1]]
+    now, all_moves = rungs[0], [*keeps, *(holds if lowering.step.copies else holds[:-1])]
     for move in all_moves:
         now = Rung(move.make(now.decisions), now.size + move.size, now.seconds - move.seconds)
         if now.seconds < (1 - _RUNG) * rungs[-1].seconds or move is all_moves[-1]:

@@ -10,10 +10,12 @@ g[e/d, f] = x[rows/d, e].T @ dy[rows/d, f]   ->   g = reduce_scatter(x.T @ dy)
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from optx_safe._ir.building import Builder
 from optx_safe._ir.program import Op, Program, Var, closed
@@ -61,7 +63,12 @@ class _Settled:
         self._note(program.outputs, outputs)
         for op in reversed(program.ops):
             goals = [*map(self.goal, op.outputs)]
-            choice = self._with_bodies(op, goals) if op.bodies else found.choosers[op].best(goals)
+            if op.bodies:
+                choice = self._with_bodies(op, goals)
+            elif op.name == "transpose":
+                choice = self._for_a_transpose(op, *goals)
+            else:
+                choice = found.choosers[op].best(goals)
             self._choices[op] = choice
             self._note(op.inputs, choice.inputs)
 
@@ -93,6 +100,19 @@ class _Settled:
     def _note(self, variables: Sequence[Var], splits: Sequence[Split]) -> None:
         for var, split in zip(variables, splits, strict=True):
             self._reads[var].add(split)
+
+    def _for_a_transpose(self, op: Op, goal: Split) -> Choice:
+        """It costs a product nothing. So a gather comes before it, and a scatter after it."""
+        program, choosers, (source,) = self._found.program, self._found.choosers, op.inputs
+        product, given = program.makers.get(source), self._found.operand(source).split
+        if product and product.name == "dot_general" and program.only_reader(source):
+            pending = choosers[product].best([None]).outputs[0].unreduced
+            kept = (itertools.takewhile(lambda x: x not in pending, own) for own in goal.axes)
+            goal = Split(tuple(map(tuple, kept)), goal.unreduced).unreduced_over(pending)
+        before = Split(tuple(goal.axes[i] for i in np.argsort(op.params["permutation"])))
+        if before.axes[0] != given.axes[0] and given.refines(before) and not goal.unreduced:
+            return Choice([before], [goal])
+        return choosers[op].best([goal])
 
     def _with_bodies(self, op: Op, goals: Sequence[Split]) -> Choice:
         bodies, control = self._found.inside[op], rule_of(op).control

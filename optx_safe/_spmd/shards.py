@@ -1,7 +1,7 @@
 """One operation on the shards of its operands."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from optx_safe._base.dtypes import INT32
+from optx_safe._base.dtypes import BOOL, INT32
 from optx_safe._base.trees import Shape
 from optx_safe._ir import contexts, indices
 from optx_safe._ir.building import Builder, reshaping
@@ -20,6 +20,13 @@ from optx_safe._ir.tracing import trace
 from optx_safe._spmd import moves
 from optx_safe._spmd.choosing import CONSTRAINTS, Choice
 from optx_safe._spmd.splits import MeshAxes, Split, shard_of
+
+_EXTREMES = {
+    "reduce_max": lax.pmax,
+    "reduce_or": lax.pmax,
+    "reduce_min": lax.pmin,
+    "reduce_and": lax.pmin,
+}
 
 
 def on_shards(builder: Builder, op: Op, choice: Choice, inputs: Sequence[Var]) -> Sequence[Var]:
@@ -75,7 +82,10 @@ def _resized(op: Op) -> dict[str, Any]:
 
 
 def _reduced_again(builder: Builder, op: Op, axes: MeshAxes) -> Sequence[Var]:
-    """Each device's result is gathered. Unlike `pmax`, that serves any reduction and dtype."""
+    """Where no collective does it, each device's result is gathered."""
+    is_bitwise = op.name in ("reduce_and", "reduce_or") and op.outputs[0].dtype != BOOL
+    if (collective := _EXTREMES.get(op.name)) and not is_bitwise:
+        return [builder.apply(functools.partial(_extreme, collective, axes), *op.outputs)]
     gathered = []
     for result in op.outputs:
         (row,) = builder.add(reshaping(result, result.stacked(1)))
@@ -88,6 +98,11 @@ def _reduced_again(builder: Builder, op: Op, axes: MeshAxes) -> Sequence[Var]:
         params={**op.params, name: (0,)},
     )
     return builder.add(again)
+
+
+def _extreme(collective: Callable[..., jax.Array], axes: MeshAxes, own: jax.Array) -> jax.Array:
+    is_a_flag = own.dtype == BOOL
+    return collective(own.astype(INT32), axes) > 0 if is_a_flag else collective(own, axes)
 
 
 def _start(axes: MeshAxes, size: int) -> jax.Array:

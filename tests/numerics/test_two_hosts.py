@@ -28,8 +28,9 @@ def test_two_processes_match_one():
             worker.wait()
     assert [worker.returncode for worker in workers] == [0, 0]
     first, second = (json.loads(out.split("result ")[1].splitlines()[0]) for out in outputs)
-    assert first == second
-    assert_close(first, two_hosts_worker.run())
+    assert first == second  # Their programs too, although each process hashes in its own way.
+    alone = two_hosts_worker.run() | two_hosts_worker.train()
+    assert_close(first | {"program": 0}, alone | {"program": 0})
 
     grads, weights = (
         np.delete(x, 1, 0) for x in (two_hosts_worker.GRADS, two_hosts_worker.WEIGHTS)

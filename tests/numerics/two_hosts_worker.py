@@ -1,10 +1,14 @@
 """One of two processes. Run as `python two_hosts_worker.py PORT PROCESS_ID`."""
 
+import hashlib
 import json
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx_safe as ox
@@ -36,6 +40,33 @@ def run():
     return {"w": np.asarray(w).tolist(), "skipped": int(np.asarray(state.total_notfinite))}
 
 
+def train():
+    """Steps a model with FSDP and tensor parallelism. Also returns a digest of the program."""
+
+    def loss(params, x):
+        for up, down in params:
+            x += jnp.tanh(x @ up) @ down
+        return jnp.mean(x**2)
+
+    rng, tx = np.random.default_rng(1), optax.adam(0.01, eps=1e-3)
+    params = [[np.float32(rng.normal(0, 0.1, (96, 96))) for _ in "ud"] for _ in range(3)]
+    specs, settings = [[P("data", "model"), P("model", "data")]] * 3, {"count": 2, "max_norm": 0.1}
+    step = ox.train_step(tx, loss, **settings)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)):
+        params = jax.device_put(params, specs)
+        arguments = (
+            params,
+            tx.init(params),
+            jax.device_put(rng.random((8, 96), "float32"), P("data")),
+        )
+        shardings = jax.tree.map(lambda x: x.sharding, arguments)
+        jitted = jax.jit(ox.train_step(tx, loss, in_shardings=shardings, **settings))
+        program = jitted.lower(*arguments).as_text()
+        params, state, _ = step(*arguments)
+        info = step(params, state, arguments[2])[2]
+    return {"loss": float(info["loss"]), "program": hashlib.sha256(program.encode()).hexdigest()}
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
@@ -48,5 +79,5 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
         initialization_timeout=120,
     )
-    print("result", json.dumps(run()))
+    print("result", json.dumps(run() | train()))
     jax.distributed.shutdown()

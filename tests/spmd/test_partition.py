@@ -18,7 +18,6 @@ from optx_safe._spmd.splits import NotPartitionedError, Split
 from tests.helpers import assert_close, quick, random_like
 from tests.spmd.meshes import mesh_of
 
-pytestmark = pytest.mark.usefixtures("broadcasting")
 MESH = mesh_of(a=2, b=2)
 SPECS = [
     P(),

@@ -1,4 +1,4 @@
-"""Data-parallel language models on both kinds of mesh, against one device."""
+"""Steps on a mesh that XLA partitions, or whose arguments or losses are unusual."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import P
 
 import optx_safe as ox
 from tests.helpers import assert_close, needs_jax, quick, random_like
+from tests.spmd.meshes import KINDS, mesh_of
 from tests.training import plans
 from tests.training.steps import (
     DESCENT,
@@ -31,6 +32,7 @@ pytestmark = needs_jax("0.10.2")
 
 
 def assert_as_on_one_device(kind, loss, params, batch, **settings):
+    """On an automatic mesh the step is not told of its shardings."""
     expected = run(ordinary(TX, loss, **settings), TX, params, batch, steps=1)
     with on_a_mesh(kind):
         params, batch = jax.device_put((params, batch), (P(), P("data")))
@@ -46,8 +48,8 @@ def classifier(w, batch):
 
 @pytest.mark.parametrize("kind", quick(["Explicit", "Auto"], "Explicit"))
 def test_cross_entropy_on_logits_that_take_tiles_by_default(kind):
-    w, x = random_like((jnp.zeros((16, 32_000)), jnp.zeros((512, 16))), 0, 0.3)
-    labels = jnp.asarray(np.random.default_rng(0).integers(0, 32_000, 512))
+    w, x = random_like((jnp.zeros((16, 32_000)), jnp.zeros((2048, 16))), 0, 0.3)
+    labels = jnp.asarray(np.random.default_rng(0).integers(0, 32_000, 2048))
     assert " scan[" in assert_as_on_one_device(kind, classifier, w, (x, labels))
 
 
@@ -109,3 +111,107 @@ def test_a_direct_call_moves_nothing_implicitly(kind, is_set, piece_by_piece):
         for _ in range(2):
             params, state, _ = step(params, state, x)
     assert_close(params, expected, atol=1e-6)
+
+
+def plain(params, x):
+    return error(blocks(params, x))
+
+
+def placed(mesh, *trees):
+    return jax.device_put(trees, jax.NamedSharding(mesh, P("data")))
+
+
+def test_a_loss_with_a_print_is_left_to_xla_and_prints_once():
+    calls = []
+
+    def loss(params, x):
+        jax.debug.callback(calls.append, x.sum())
+        return plain(params, x)
+
+    params, x = placed(mesh_of(data=4), LIST, X)
+    step = ox.train_step(TX, loss)
+    found = run(step, TX, params, x, steps=1)
+    jax.effects_barrier()
+    assert_close(found, run(ordinary(TX, plain), TX, LIST, X, steps=1), atol=1e-6)
+    assert len(calls) == 1
+    assert "XLA partitions this step" in str(plan := step.plan(*found[:2], x))
+    assert "a print" in plan.left_to_xla
+
+
+def test_a_budget_for_shards_is_refused_with_the_remedy_if_tracing_cannot_see_them():
+    params, state, x = placed(mesh := mesh_of(data=4), LIST, TX.init(LIST), X)
+    memory = ox.train_step(TX, plain).plan(params, state, x).peak_bytes
+    with pytest.raises(ValueError, match=r"(?s)^train_step: `memory`.*Pass `in_shardings`"):
+        jax.jit(ox.train_step(TX, plain, memory=memory)).trace(params, state, x)
+    for told in (jax.NamedSharding(mesh, P("data")), (P("data"),) * 3):
+        step = ox.train_step(TX, plain, memory=memory, in_shardings=told)
+        assert "reduce_scatter" in str(jax.jit(step).trace(params, state, x).jaxpr)
+
+
+@pytest.mark.parametrize(
+    ("in_shardings", "error_type", "text"),
+    [
+        ("data", TypeError, "must be a NamedSharding"),
+        ((P(), P()), ValueError, "an entry for `params`, `state` and `batch`"),
+        (({"w": P()}, P(), P()), ValueError, r"`in_shardings\[0\]` is no prefix"),
+    ],
+)
+def test_bad_in_shardings(in_shardings, error_type, text):
+    with pytest.raises(error_type, match=f"^train_step: .*\n?.*{text}"):
+        ox.train_step(TX, plain, in_shardings=in_shardings).plan(LIST, TX.init(LIST), X)
+
+
+def test_a_direct_call_plans_again_when_the_shardings_change(piece_by_piece):
+    mesh, step = mesh_of(data=4), ox.train_step(TX, plain)
+    expected = run(ordinary(TX, plain), TX, LIST, X, steps=1)
+    for spec in (P("data"), P(None, "data")):
+        params = jax.device_put(LIST, jax.NamedSharding(mesh, spec))
+        found = run(step, TX, params, *placed(mesh, X), steps=1)
+        assert_close(found, expected, atol=1e-6)
+        assert found[0][0].sharding.spec == spec
+
+
+@pytest.mark.parametrize("kind", quick(KINDS, "Auto"))
+def test_dropout_aux_padding_and_a_frozen_base_in_its_closure(kind, piece_by_piece):
+    """Each device draws its own rows of the numbers that one device would draw."""
+
+    def step_with(base, **settings):
+        def loss(params, batch, key):
+            x, mask = batch
+            x = blocks(params, x * jax.random.bernoulli(key, 0.5, x.shape) * base[0])
+            return jnp.sum(mask * jnp.mean(x**2, 1)) / mask.sum(), {"rows": x.max(1)}
+
+        weight = {"count": 2, "weight": lambda batch: batch[1].sum(), "has_aux": True}
+        return ox.train_step(TX, loss, **weight, **settings)
+
+    batch = random_like(jnp.zeros((256, 72)), 3), jnp.arange(256.0) % 3 * (jnp.arange(256) < 100)
+    key = jax.random.key(0)
+    expected = run(step_with(LIST[0]), TX, LIST, batch, key)
+    with jax.set_mesh(mesh_of(kind, data=4)):
+        base, params, batch = jax.device_put(
+            (LIST[0], LIST, batch), (P(None, None), P(), P("data"))
+        )
+        step = step_with(base)
+        found = run(step, TX, params, batch, key)
+        assert step.plan(*found[:2], batch, key).left_to_xla is None
+    assert_close(found, expected, rtol=2e-4, atol=1e-6)
+    assert found[2]["aux"]["rows"].sharding.spec == P(None, "data")
+
+
+@pytest.mark.parametrize("kind", quick(KINDS, "Auto"))
+def test_a_nan_on_one_device_skips_the_step_on_all(kind, piece_by_piece):
+    with jax.set_mesh(mesh_of(kind, data=4)):
+        params, x = jax.device_put((LIST, X.at[3, 0].set(jnp.nan)), (P(), P("data")))
+        new, _, info = run(ox.train_step(TX, plain), TX, params, x)
+    assert all(shard.data for shard in info["skipped"].addressable_shards)
+    for shard in new[0].addressable_shards:
+        np.testing.assert_array_equal(shard.data, LIST[0])
+
+
+def test_a_stack_that_is_split_by_layers(piece_by_piece):
+    def loss(stack, x):
+        return error(scanned(stack, x))
+
+    expected = run(ordinary(TX, loss), TX, STACK[:4], X)
+    found = run(ox.train_step(TX, loss), TX, *placed(mesh_of(data=4), STACK[:4], X))
+    assert_close(found, expected, atol=1e-6)

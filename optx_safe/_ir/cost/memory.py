@@ -161,7 +161,7 @@ def _held_too_long(program: Program) -> int:
 
 
 def _in_flight(op: Op) -> int:
-    """A collective runs beside other work, so it starts early or ends late."""
+    """A collective may run beside other work, and so start early or end late."""
     return max(map(_buffer_bytes, (*op.inputs, *op.outputs))) if rule_of(op).sends(op) else 0
 
 
