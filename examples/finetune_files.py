@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from gpt2 import PADDING
+from long_texts import tokens_of
 from tokenizers import Tokenizer
 
 Rows = np.ndarray[Any, Any]
@@ -30,16 +31,21 @@ def packed_rows(text: str, tokenizer: Tokenizer, length: int, by_line: bool = Fa
     """The text's tokens in padded rows. `by_line` is for resuming a run that packed whole lines."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    rows: list[list[int]] = [[]]
-    for piece in tokenizer.encode_batch(text.splitlines(keepends=True) if by_line else [text]):
-        ids = piece.ids
+    rows = [np.zeros(0, np.int32)]
+    for piece in text.splitlines(keepends=True) if by_line else [text]:
+        ids = tokens_of(piece, tokenizer)
         for start in range(0, len(ids), length):
             if len(rows[-1]) + len(part := ids[start : start + length]) > length:
-                rows.append([])
-            rows[-1] += part
+                rows.append(part)
+            else:
+                rows[-1] = np.concatenate([rows[-1], part])
     if not by_line and len(rows) > 1 and len(rows[-1]) == 1:  # Alone, it would not be predicted.
-        rows[-1].insert(0, rows[-2].pop())
-    return np.array([row + [PADDING] * (length - len(row)) for row in rows if len(row) > 1])
+        rows[-2:] = rows[-2][:-1], np.concatenate([rows[-2][-1:], rows[-1]])
+    rows = [row for row in rows if len(row) > 1]
+    padded = np.full((len(rows), length), PADDING, np.int32)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
 
 
 def saved_settings(out: Path) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -33,5 +34,5 @@ def _read(folder: Path, stem: str, axes: int) -> np.ndarray:
         if magic != 0x800 + axes:
             raise ValueError("wrong magic number")
         return np.frombuffer(data, np.uint8, offset=4 * (axes + 1)).reshape(shape)
-    except (OSError, EOFError, ValueError, struct.error) as error:
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
         raise ValueError(f"{files[0]} is not a whole MNIST-format file: {error}") from error

@@ -31,6 +31,7 @@ _CARRIED_OVER = [
     "generation_config.json",
 ]
 _SHARD_BYTES = 10**9
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Tensor(NamedTuple):
@@ -125,7 +126,7 @@ def open_model(name: str, *, trust_tying: bool = False) -> Model:
     try:
         family, config = _read_config(_fetched(name, ["config.json"]))
         folder = _fetched(name, ["config.json", "model*.safetensors", _INDEX, *_CARRIED_OVER])
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        tokenizer = Tokenizer.from_str(_downloaded(folder / "tokenizer.json").read_text("utf-8"))
         stored = _stored_tensors(folder)
         if config.tie_word_embeddings and family.HEAD in stored:
             table, head = stored.setdefault(family.TABLE, stored[family.HEAD]), stored[family.HEAD]
@@ -143,6 +144,14 @@ def _fetched(name: str, patterns: list[str]) -> Path:
     if Path(name).is_dir():
         return Path(name)
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+
+
+def _downloaded(file: Path) -> Path:
+    """A clone without Git LFS has a few lines of text in the place of each large file."""
+    with file.open("rb") as opened:
+        if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{file.name} is only a Git LFS pointer. Run `git lfs pull` beside it")
+    return file
 
 
 def _read_config(folder: Path) -> tuple[Any, Any]:
@@ -165,7 +174,7 @@ def _stored_tensors(folder: Path) -> dict[str, Tensor]:
         files = set(json.loads((folder / _INDEX).read_text("utf-8"))["weight_map"].values())
     stored = {}
     for file in files:
-        with safetensors.safe_open(folder / file, "numpy") as opened:
+        with safetensors.safe_open(_downloaded(folder / file), "numpy") as opened:
             for key in opened.keys():  # noqa: SIM118
                 stored[key] = Tensor(folder / file, key, tuple(opened.get_slice(key).get_shape()))
                 stored[f"transformer.{key}"] = stored[key]  # Older GPT-2 files have no prefix.

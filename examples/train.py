@@ -62,7 +62,7 @@ def main() -> None:
     try:
         data, (test_images, test_labels) = mnist_files.load(folder) if folder else digits()
     except ValueError as error:
-        parser.error(str(error))
+        parser.exit(2, f"{error}\n")
     layers = data[0].shape[1], HIDDEN, int(data[1].max()) + 1
 
     for name, (tx, sizes) in RUNS.items():

@@ -58,6 +58,21 @@ def test_a_truncated_file(folder, name):
         mnist_files.load(folder)
 
 
+def test_any_changed_byte_of_a_gzipped_file_is_harmless_or_names_the_file(folder):
+    file, messages = folder / "train-images-idx3-ubyte.gz", set()
+    whole, expected = file.read_bytes(), mnist_files.load(folder)[0][0]
+    for i in range(len(whole)):
+        file.write_bytes(whole[:i] + bytes([whole[i] ^ 0xFF]) + whole[i + 1 :])
+        try:
+            np.testing.assert_array_equal(mnist_files.load(folder)[0][0], expected)
+        except ValueError as error:
+            messages.add(str(error))
+    assert all(file.name in text for text in messages)
+    assert any("while decompressing" in text for text in messages)
+    (line,) = demo("--data", folder).stderr.splitlines()
+    assert file.name in line
+
+
 def test_both_ways_to_factorise_reach_the_same_loss(monkeypatch, capsys):
     monkeypatch.setattr(factorise, "SIZES", {"users": 200, "items": 20})
     factorise.main()

@@ -262,6 +262,14 @@ def test_a_model_that_cannot_be_loaded(folder, run, monkeypatch):
         run()
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_git_lfs_pointer_in_the_place_of_a_file(name, folder, run):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
+    (folder / "tiny" / name).write_text(pointer)
+    with pytest.raises(SystemExit, match=f"^.*{name} is only a Git LFS pointer.*git lfs pull.*$"):
+        run()
+
+
 def test_a_folder_with_other_files_is_left_alone(folder, run):
     with pytest.raises(SystemExit, match="holds other files"):
         run(out=folder / "tiny")
