@@ -54,7 +54,7 @@ test-trainers: test-tunix test-levanter
 
 test-tunix test-levanter: test-%:
 	$(MAKE) .venv-$*/.has-$* VENV=.venv-$*
-	.venv-$*/bin/python -m pytest --quiet -W ignore tests/trainers/$*_run.py
+	.venv-$*/bin/python -m pytest --quiet -W ignore tests/trainers/$*_*run.py
 
 lint: $(VENV)/.has-lint $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ from optx_safe._states import (
 )
 from optx_safe._training.layerwise_step import layerwise_step
 from optx_safe._training.microbatched_grad import microbatched_grad
+from optx_safe._training.nnx_step import NnxStep, nnx_step
 from optx_safe._training.plan import Plan
 from optx_safe._training.train_step import TrainStep, train_step
 from optx_safe._transforms.accumulation.accumulate import accumulate
@@ -66,6 +67,7 @@ __all__ = [
     "LossScalingState",
     "MismatchError",
     "MixedPrecisionState",
+    "NnxStep",
     "Plan",
     "QuantizedState",
     "Report",
@@ -97,6 +99,7 @@ __all__ = [
     "metrics",
     "microbatched_grad",
     "mixed_precision",
+    "nnx_step",
     "plain_state",
     "quantize_state",
     "row_sparse",

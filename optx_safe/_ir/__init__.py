@@ -9,6 +9,7 @@ verify        whether a program is well formed
 building      writing new programs, with `loops` for their loops
 pruning       the part of a program that some results need
 rewriting     opening calls, and changing bodies
+deferring     taking out all that depends on some values
 replays       merging what a checkpoint computes twice
 slicing       following an axis through a program; `row_loops` puts what it finds in a loop
 tiling        such loops for large values

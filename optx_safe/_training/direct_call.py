@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,7 +48,8 @@ class DirectCall:
         # `jit` knows best when to trace again. This one compiles nothing, and returns the trace.
         self._prepare_once = jax.jit(self._prepare, static_argnums=(0, 1, 2))
 
-    def __call__(self, *arguments: Tree) -> Tree:
+    def __call__(self, *arguments: Tree, spared: Collection[int] = ()) -> Tree:
+        """It does not use up an array whose `id` is `spared`."""
         platform = platforms.platform_of_arrays(jax.tree.leaves(arguments))
 
         def prepare(form: Form, arrays: list[Any]) -> Prepared:
@@ -59,6 +60,7 @@ class DirectCall:
         given = dict(zip(calls.inputs, arrays, strict=True))
         shardings = tuple((var, own) for var, array in given.items() if (own := on_a_mesh(array)))
         donated = self._not_in_use_elsewhere(calls, given) if self._donate else frozenset()
+        donated -= {var for var, array in given.items() if id(array) in spared} if spared else set()
 
         def has_used_any_up() -> bool:
             return any(given[old].is_deleted() for old in donated)

@@ -19,6 +19,7 @@ from optx_safe._ir.program import Program, Var
 from optx_safe._numerics import devices
 from optx_safe._training import micro_batches, nnx_state
 from optx_safe._training.attention import AttentionRewrite, Setting
+from optx_safe._training.carried import Carrying
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Traced(NamedTuple):
     weights: Mapping[int, Var]  # By the index of their leaf, where `None` counts as one.
     values: Mapping[Var, Any]  # Of the inputs, but for the number and the seed.
     aux: TreeDef
+    carrying: Carrying | None  # Its `new` variables are the last results, and no part of `aux`.
     fresh_sources: fresh_noise.Sources
     attention: Sequence[Summary]
 
@@ -115,17 +117,21 @@ def differentiated(
     further = [var for i, var in variables.items() if fields[i] in ("args", "kwargs")]
     if loss.refreshes_closures:
         further += [var for var in program.constants if is_traced(var.value)]
+    carrying, new = None, []
+    if isinstance(aux, Carrying):  # Its streams are carried on, and so are fresh.
+        carrying, aux, new = aux, aux.aux, jax.tree.leaves(aux.new)
+        further = list(set(further).difference(carrying.old.values()))
     seeds = [var for var in (*further, *watched.streams) if not is_trainable(var.dtype)]
     stale = fresh_noise.stale_sources(program, seeds, batch)
     _refuse_lost_state(loss.who, program, aux, watched, paths[0], stale)
 
     results, aux_def = jax.tree.flatten(aux)
-    program = Program(program.inputs, program.ops, [value, *results, *grads.values()])
+    program = Program(program.inputs, program.ops, [value, *results, *new, *grads.values()])
     own = {i: variables[i] for i in weights}
     gradient = Gradient(program, [*own.values()], batch, number, seed, [own[i] for i in grads])
     values = dict(zip(inputs, arrays.values(), strict=True))
     sources = stale if loss.count > 1 else frozenset()
-    return Traced(gradient, own, values, aux_def, sources, attention.summaries)
+    return Traced(gradient, own, values, aux_def, carrying, sources, attention.summaries)
 
 
 def _is_input(leaf: Any, field: str) -> bool:

@@ -1,5 +1,6 @@
 """What can be known, while a step is traced, of how its arrays are sharded."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from optx_safe._base.dtypes import is_array, is_traced, shape_of
-from optx_safe._base.trees import Tree
+from optx_safe._base.trees import Shape, Tree
 from optx_safe._ir.program import SMALL
 from optx_safe._spmd.running import Mesh
 from optx_safe._spmd.splits import MeshAxes, NotPartitionedError
@@ -39,8 +40,9 @@ class Shardings:
 
     def __init__(self, who: str, arguments: Sequence[Tree], seen: Seen, in_shardings: Any) -> None:
         self._known: dict[int, Any] = dict.fromkeys(seen, jax.P())
-        self._known |= _said(who, arguments, in_shardings)
+        self._known |= said(who, arguments, in_shardings)
         self._known |= {key: own for key, own in seen.items() if own is not None}
+        self._is_told = bool(self._known)
         self._batch = [leaf for leaf in jax.tree.leaves(arguments[2]) if is_array(leaf)]
 
         arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
@@ -60,18 +62,24 @@ class Shardings:
         return max((tuple(jax.tree.leaves(own[0])) for own in specs), key=len, default=())
 
     def spec_of(self, array: Any) -> jax.P:
-        """A small array of which nothing is known counts as whole, unless it is of the batch."""
+        """A small array of which nothing is known counts as whole.
+
+        If something is known of others, the batch counts as split along the mesh's first axis.
+        """
+        assert self.mesh is not None
         if not self._is_one_mesh:
             raise NotPartitionedError("its arrays are on different meshes")
-        spec = self._spec_of(array)
-        if spec is None and (array.size > SMALL or any(array is own for own in self._batch)):
+        spec, is_of_the_batch = self._spec_of(array), any(array is own for own in self._batch)
+        if spec is None and is_of_the_batch and self._is_told:
+            spec = jax.P(next(axis for axis, size in self.mesh.shape.items() if size > 1))
+        if spec is None and (array.size > SMALL or is_of_the_batch):
             raise NotPartitionedError(
                 f"tracing cannot see how an array of shape {shape_of(array)} is sharded. "
                 "Pass `in_shardings`"
             )
         if spec is not None and (spec.reduced or spec.unreduced):
             raise NotPartitionedError("one of its arrays is typed as reduced or unreduced")
-        return jax.P() if spec is None else spec
+        return jax.P() if spec is None else _dividing(spec, array.shape, self.mesh)
 
     def _spec_of(self, array: Any) -> jax.P | None:
         assert self.mesh is not None
@@ -83,11 +91,22 @@ class Shardings:
         return known.spec if isinstance(known, NamedSharding) else known
 
 
+def _dividing(spec: jax.P, shape: Shape, mesh: Mesh) -> jax.P:
+    """A weight's sharding may have been given for all its state, such as one number a row."""
+    if unknown := set(jax.tree.leaves(tuple(spec))).difference(mesh.axis_names):
+        raise NotPartitionedError(f"its mesh has no axis {min(map(str, unknown))!r}")
+    parts = (math.prod(mesh.shape[axis] for axis in jax.tree.leaves(own)) for own in spec)
+    return jax.P(
+        *(None if size % n else own for own, size, n in zip(spec, shape, parts, strict=False))
+    )
+
+
 def _is_a_leaf(node: Any) -> bool:
     return node is None or isinstance(node, NamedSharding | jax.P)
 
 
-def _said(who: str, arguments: Sequence[Tree], in_shardings: Any) -> Iterator[tuple[int, Any]]:
+def said(who: str, arguments: Sequence[Tree], in_shardings: Any) -> Iterator[tuple[int, Any]]:
+    """The `id` of each array for which `in_shardings` has one, with that."""
     if _is_a_leaf(in_shardings):
         in_shardings = [in_shardings] * len(arguments)
     if not isinstance(in_shardings, tuple | list) or not 3 <= len(in_shardings) <= len(arguments):

@@ -31,6 +31,7 @@ from optx_safe._spmd.splits import NotPartitionedError
 from optx_safe._stages import walk
 from optx_safe._training import leaves, loss, micro_batches, too_little_memory
 from optx_safe._training.attention import Setting
+from optx_safe._training.carried import Carried, Carrying
 from optx_safe._training.micro_batches import Shares
 from optx_safe._training.optimizer import Optimizer
 from optx_safe._training.placement import AsTraced, OnShards
@@ -100,11 +101,13 @@ class TracedStep:
         self._traced = loss.differentiated(
             own, arguments, weights, optimizer.differentiated, seed, layouts
         )
-        has_one_term = count == 1 and settings.weight is None
-        gradient = passes.prepared(
-            self._traced.gradient, self._who, self._traced.fresh_sources, has_one_term
-        )
+        gradient, self._carried = self._traced.gradient, None
         self._values: dict[Var, Any] = dict(self._traced.values)
+        if carrying := self._traced.carrying:
+            self._carried = Carried(self._who, gradient, self._values, carrying, count)
+            gradient, self._values = self._carried.gradient, self._carried.values
+        has_one_term = count == 1 and settings.weight is None
+        gradient = passes.prepared(gradient, self._who, self._traced.fresh_sources, has_one_term)
         step = self._whole_step(gradient, shares, layouts, fingerprints)
         constants = *gradient.program.constants, *optimizer.program.constants
         self._values |= {var: var.value for var in constants}
@@ -148,12 +151,17 @@ class TracedStep:
             state[j] = next(results)
         info = {name: next(results) for name in ("loss", "norm", "skipped")}
         if self._settings.has_aux:
-            aux = results if self._settings.count > 1 else _with_a_leading_axis(list(results))
-            info["aux"] = self._traced.aux.unflatten(aux)
+            info["aux"] = self._aux(list(results))
         return self._treedef.unflatten(params), state_def.unflatten(state), info
 
     def plan(self) -> Plan:
         return self._placed.inside(lambda: self._plan_of(self._chosen))
+
+    def _aux(self, results: list[Any]) -> Tree:
+        treedef = self._traced.aux
+        own, further = results[: treedef.num_leaves], results[treedef.num_leaves :]
+        aux = treedef.unflatten(own if self._settings.count > 1 else _with_a_leading_axis(own))
+        return Carrying(aux, {}, self._carried.new(further)) if self._carried else aux
 
     def _plan_of(self, costed: Costed) -> Plan:
         placed, weights = self._placed, self._traced.weights
