@@ -14,6 +14,7 @@ nav:
   - moving-to-train-step.md
   - attention.md
   - planning.md
+  - sharding.md
   - half-precision.md
   - 8-bit-state.md
   - memory.md

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from benchmarks import (
-    any_model,
     attention,
     equal_memory,
     finetuning,
@@ -18,21 +17,15 @@ from benchmarks import (
     sparse,
     steps,
     training,
-    whole_step,
 )
 
 
 def main() -> None:
     tables = {
         "steps": lambda: steps.run(arguments.write),
-        "peaks": whole_step.peaks,
-        "any-model": any_model.peaks,
-        "direct-call": any_model.direct_call,
-        "whole-steps": whole_step.times,
         "long-rows": real_batches.long_rows,
         "attention": attention.on_a_cpu,
         "equal-memory": equal_memory.on_a_cpu,
-        "tiles": real_batches.tiles,
         "held": recipes.held_by_optimizer,
         "real-gradients": real_gradients.run,
         "training": training.run,
@@ -46,7 +39,6 @@ def main() -> None:
         "finetuning": lambda: finetuning.run(arguments.write),
         "smol-1.7b": finetuning.largest,
         "memory": headlines.memory,
-        "measured": headlines.measured,
         "comparison": headlines.comparison,
         "speed": headlines.speed,
     }

@@ -3,7 +3,7 @@
 from benchmarks import pages
 from benchmarks.h100 import H100Compiler
 from benchmarks.plain_llama import LLAMA_3B
-from benchmarks.real_cases import CLIPPED_INT8, INT8, Case, started
+from benchmarks.real_cases import CLIPPED_INT8, HAND_TUNED, INT8, Case, started
 from benchmarks.timing import interleaved, repeat
 from examples.llama import Config
 
@@ -36,5 +36,5 @@ def on_an_h100(compiler: H100Compiler) -> str:
         ]
         steps = cases[0].ours(), cases[1].ours(), cases[1].hand_tuned()
         rows.append([mask, *(str(compiler.figures(*step)) for step in steps)])
-    header = "Mask", "`train_step`, by hand", "`train_step`, calling cuDNN", "Hand-tuned Optax"
+    header = "Mask", "`train_step`, by hand", "`train_step`, calling cuDNN", HAND_TUNED
     return pages.table(header, rows)

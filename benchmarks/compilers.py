@@ -15,14 +15,12 @@ import optax
 
 import optx_safe
 from benchmarks import (
-    any_model,
     attention,
     clock,
     equal_memory,
     meshes,
     pages,
     real_batches,
-    whole_step,
 )
 from benchmarks.h100 import H100Compiler
 from benchmarks.timing import ADAMW, PAIRS, STEPS, Shapes, compiled_step, eight_bits, weights
@@ -133,8 +131,6 @@ def main() -> None:
     tables = {
         "h100-widths": lambda: _widths(compiler, misses),
         "h100": lambda: _steps(compiler, misses),
-        "h100-peaks": lambda: whole_step.peaks_on_an_h100(compiler),
-        "h100-direct": lambda: any_model.direct_peak(whole_step.LLAMA_2_7B, 1024, compiler),
         "h100-batches": lambda: real_batches.peak_table(compiler),
         "h100-budgets": lambda: _budgets(compiler, arguments.write),
         "h100-attention": lambda: attention.on_an_h100(compiler),

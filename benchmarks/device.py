@@ -10,26 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 
-from benchmarks import pages, whole_step
+from benchmarks import pages
 from benchmarks.device_checks import CHECKS
-from benchmarks.real_cases import CLIPPED, started
+from benchmarks.real_cases import CONTESTANTS, Case, started
 from benchmarks.timing import interleaved, process_peak, repeat
 from examples import llama
 
+_SMALL = llama.Config(8192, 512, 1536, 15, 8)
 _LARGE = llama.Config(32_000, 2048, 5632, 8, 16)
 
 
 def _measure(name: str) -> dict[str, Any]:
     device = jax.devices()[0]
-    config, tokens = (whole_step.LLAMA_60M, 128) if device.platform == "cpu" else (_LARGE, 512)
-    if name == whole_step.HAND_TUNED:
-        step = whole_step.hand_tuned(config, tokens, has_cudnn=device.platform == "gpu")
-        run = started(*step, CLIPPED)
-    else:
-        run = whole_step.start(whole_step.OURS[name], config, tokens)
-    (ms,) = interleaved({"": repeat(*run, calls=1)}, 3).values()
-    return {"ms": ms, "peak": peak(device) / whole_step.weights(config)}
+    case = Case(_SMALL, 4, 128, 4) if device.platform == "cpu" else Case(_LARGE, 4, 512, 4)
+    step, carry, rows = started(*case.contestant(name, device.platform))
+    weights = optax.tree.size(carry[0])
+    (ms,) = interleaved({"": repeat(step, carry, rows, calls=1)}, 3).values()
+    return {"ms": ms, "peak": peak(device) / weights}
 
 
 def peak(device: Any) -> int:
@@ -64,7 +63,7 @@ def main() -> None:
     print(pages.table(["Check", "Error", "Allowed", "Result"], rows), end="\n\n", flush=True)
 
     rows = []
-    for name in (whole_step.HAND_TUNED, *whole_step.OURS):
+    for name in CONTESTANTS:
         found = in_own_process(name)
         if failure := found.get("failure"):
             rows.append([name, failure, "-"])

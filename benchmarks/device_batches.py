@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import clock, device, pages
-from benchmarks.real_cases import CASES, CLIPPED, INT8
+from benchmarks.real_cases import CASES, CONTESTANTS
 
 _MODULE = "benchmarks.device_batches"
 _CASES = "Llama 3.2 3B, 2 x 4,096", "Llama 3.1 8B, 1 x 8,192"
-_STEPS = "`train_step`", '`memory="least"`', "Hand-tuned Optax"
 _CALLS = 4
 
 
@@ -35,11 +34,7 @@ def _random_weights(shapes: Any) -> Any:
 
 def _measure(case_name: str, step_name: str) -> dict[str, Any]:
     case, card = CASES[case_name], jax.devices()[0]
-    if step_name == "Hand-tuned Optax":
-        tx, (step, shapes) = CLIPPED, case.hand_tuned(has_cudnn=card.platform == "gpu")
-    else:
-        memory = None if step_name == "`train_step`" else "least"
-        tx, (step, shapes) = INT8, case.ours(memory=memory)
+    step, shapes, tx = case.contestant(step_name, card.platform)
     step = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile()
     model = next((own for name, own in clock.CARDS.items() if name in card.device_kind), None)
     estimate = model and clock.seconds(step.as_text() or "", model).total()
@@ -60,7 +55,7 @@ def _measure(case_name: str, step_name: str) -> dict[str, Any]:
 def main() -> None:
     rows = []
     for case in _CASES:
-        for step in _STEPS:
+        for step in CONTESTANTS:
             found = device.in_own_process(case, step, module=_MODULE)
             if failure := found.get("failure"):
                 cells = [failure, "-", "-", "-"]

@@ -28,6 +28,7 @@ gpu_device_info {
   device_memory_size: 85000000000  memory_bandwidth: 3352320000000
 }
 """
+_LIMIT = 63_750_000_000  # JAX takes three quarters of a card by default.
 _CUDNN_CALLS = "jax._src.cudnn.fused_attention_stablehlo._custom_name_maps"
 
 
@@ -38,6 +39,11 @@ class Figures(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak / 1e9:.1f} GB"
+
+
+def default_budget(least: int) -> int:
+    """A compiler has no device to ask, so it is worked out here."""
+    return least + max(_LIMIT - least, 0) // 2
 
 
 def cards(count: int) -> np.ndarray:

@@ -19,30 +19,24 @@ def _column(table: str, column: str, **equal: str) -> list[str]:
 
 
 def memory() -> str:
-    columns = "Model, rows x tokens", "By default", '`memory="least"`', "Hand-tuned Optax"
-    rows = [[row[key] for key in columns] for row in pages.read("h100-batches")]
-    return pages.table(columns, rows)
+    def cells(row: dict[str, str], ours: str = "By default") -> list[str]:
+        return [", ".join(row[key].split(", ")[:2]) for key in (ours, "Hand-tuned Optax")]
 
-
-def measured() -> str:
-    runs = {
-        "A Llama of 44M weights, 4,096 tokens": "long-rows",
-        "A Llama of 0.23B weights, 512 tokens, no clipping and no check for NaNs": "direct-call",
-    }
-    rows = []
-    for label, table in runs.items():
-        ratios = [row["Ratio"] for row in pages.read(table)]
-        rows.append([label, ratios[0], ratios[-1]])
-    return pages.table(
-        ["`train_step` over float32 Optax", "The process's peak", "A step's time"], rows
-    )
+    name, compiled = "Model, rows x tokens", "Peak compiled, time estimated"
+    rows = [[row[name], "One H100", compiled, *cells(row)] for row in pages.read("h100-batches")]
+    rows = [
+        row for row in rows if "81,920" not in row[0]
+    ]  # It needs more than JAX's default share.
+    on_eight = cells(pages.read("h100-meshes")[0], "`train_step`")
+    rows.append(["Llama 3.1 8B with FSDP, 8 x 4,096", "Each of 8 H100s", compiled, *on_eight])
+    rows += [[row[name], "Two CPU cores", "Run", *cells(row)] for row in pages.read("long-rows")]
+    return pages.table([name, "On", "How", "`train_step`", "Hand-tuned Optax"], rows, 3)
 
 
 def comparison() -> str:
     names = ["8-bit state, int8 residual", "Optax, float32", flash_peer.NAME]
     labels = {
         "Parameters plus state, bytes a weight": "Held, B/weight",
-        "Time of the update on a CPU, over float32's": "Time over float32's",
         "Held-out loss of a small transformer": "Held-out loss",
     }
     rows = [

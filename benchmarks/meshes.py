@@ -8,9 +8,9 @@ import jax
 from jax.sharding import AxisType
 
 from benchmarks import pages
-from benchmarks.h100 import H100Compiler, cards
+from benchmarks.h100 import H100Compiler, cards, default_budget
 from benchmarks.plain_llama import LLAMA_8B, Sharded
-from benchmarks.real_cases import Case
+from benchmarks.real_cases import HAND_TUNED, Case
 from examples.llama import Config
 
 _LLAMA_70B = Config(128_256, 8192, 28_672, 80, 64, 8)
@@ -21,11 +21,12 @@ class _Row(NamedTuple):
     config: Config
     sharded: Sharded
     kind: AxisType
-    memory: float
+    memory: float | None
     has_a_baseline: bool = True
 
 
 ROWS = {
+    "8B, FSDP, by default": _Row(LLAMA_8B, _FSDP, AxisType.Auto, None),
     "8B, FSDP, automatic": _Row(LLAMA_8B, _FSDP, AxisType.Auto, 13e9),
     "8B, FSDP, explicit": _Row(LLAMA_8B, _FSDP, AxisType.Explicit, 13e9),
     "8B, 4 x 2, automatic": _Row(LLAMA_8B, _BOTH, AxisType.Auto, 13e9),
@@ -63,7 +64,9 @@ def on_eight_h100s(compiler: H100Compiler, names: Iterable[str] = ()) -> str:
         mesh = jax.sharding.Mesh(devices, ("data", "model"), (kind, kind))
         case = Case(config, 8, 4096, written={"sharded": sharded})
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            shapes = sharded_shapes(case.ours()[1], case, mesh)
+            step, shapes = case.ours(memory="least")
+            shapes = sharded_shapes(shapes, case, mesh)
+            memory = memory or default_budget(step.plan(*shapes).peak_bytes)
             step, _ = case.ours(
                 memory=memory, in_shardings=jax.tree.map(lambda x: x.sharding, shapes)
             )
@@ -78,11 +81,11 @@ def on_eight_h100s(compiler: H100Compiler, names: Iterable[str] = ()) -> str:
                     *(f"{x:.2f}" for x in ratios),
                 ]
         own = (
-            f"{memory / 1e9:g} GB",
+            f"{memory / 1e9:.0f} GB",
             f"{planned / 1e9:.1f} GB",
             f"{ours}, {ours.sent / 1e9:.0f} GB sent",
         )
         rows.append([name, *own, *beside])
         print(rows[-1], file=sys.stderr, flush=True)
-    columns = "`memory`", "`plan`", "`train_step`", "Hand-tuned Optax", "Time, over that", "Sent"
+    columns = "`memory`", "`plan`", "`train_step`", HAND_TUNED, "Time, over that", "Sent"
     return pages.table(["Llama 3.1, mesh", *columns], rows)

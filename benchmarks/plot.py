@@ -6,6 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.h100 import Figures
+
 _TORCH = {"Adadelta": "PyTorch Adadelta, compiled", "Momentum SGD": "PyTorch momentum SGD, fused"}
 _BAR = 0.27
 _STYLES: list[dict[str, Any]] = [
@@ -54,12 +56,12 @@ def loss_curves(curves: Mapping[str, Sequence[float]], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def time_against_memory(points: Mapping[str, Sequence[tuple[int, float]]], path: Path) -> None:
-    """Each point has bytes and seconds. A contestant with one point gets a mark."""
+def time_against_memory(points: Mapping[str, Sequence[Figures]], path: Path) -> None:
+    """A contestant with one point gets a mark."""
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     for (label, own), style in zip(points.items(), _STYLES, strict=True):
-        peaks, seconds = zip(*sorted(own), strict=True)
+        peaks, seconds, _ = zip(*sorted(own), strict=True)
         axes.plot([peak / 1e9 for peak in peaks], seconds, label=label, **style)
     axes.set(xlabel="Compiled peak, GB", ylabel="A step by the clock, s", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)

@@ -20,6 +20,8 @@ from examples.llama import Config
 INT8 = eight_bits(ADAMW, residual_dtype="int8")
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
 CLIPPED_INT8 = eight_bits(CLIPPED, residual_dtype="int8")
+HAND_TUNED = "Hand-tuned Optax"
+CONTESTANTS = "By default", '`memory="least"`', HAND_TUNED
 
 
 class Case(NamedTuple):
@@ -40,9 +42,18 @@ class Case(NamedTuple):
         """Optax, with bfloat16 products, cuDNN, a checkpoint on each layer and a loss in chunks."""
         return self._ordinary(self.model.hand_tuned(has_cudnn), CLIPPED)
 
-    def float32(self) -> tuple[Any, Any]:
-        """Optax, with only a checkpoint on each layer."""
-        return self._ordinary(self.model._replace(dtype="float32", is_checkpointed=True), CLIPPED)
+    def hand_tuned_for_a_cpu(self) -> tuple[Any, Any]:
+        """It has no kernel for attention, and multiplies faster in float32."""
+        model = self.model.hand_tuned(has_cudnn=False)._replace(compute_dtype=None)
+        return self._ordinary(model, CLIPPED)
+
+    def contestant(self, name: str, platform: str) -> tuple[Any, Any, Any]:
+        """One of the `CONTESTANTS`: its step, the shapes of its arguments, and its optimizer."""
+        if name != HAND_TUNED:
+            return *self.ours(memory=None if name == CONTESTANTS[0] else "least"), INT8
+        if platform == "cpu":
+            return *self.hand_tuned_for_a_cpu(), CLIPPED
+        return *self.hand_tuned(has_cudnn=platform == "gpu"), CLIPPED
 
     def checkpointed(self) -> tuple[Any, Any]:
         """Our optimizer in an ordinary step, with a checkpoint on each layer."""

@@ -43,6 +43,6 @@ def test_the_reference_lists_every_public_name():
     assert {f"optx_safe.{name}" for name in optx_safe.__all__} <= set(listed)
 
 
-@pytest.mark.parametrize("name", ["memory", "measured", "comparison", "speed"])
+@pytest.mark.parametrize("name", ["memory", "comparison", "speed"])
 def test_the_readmes_figures_are_those_of_the_manual(name):
     assert getattr(headlines, name)() in PAGES[0].read_text("utf-8")

@@ -118,9 +118,9 @@ class _JobsOnShards(Jobs):
         job = self._whole.job(owner and shards.originals[owner], number)
         if job is None:
             return None
-        splits = (tuple(map(shards.split, own)) for own in (job.reads, job.writes))
-        ends = ([*map(shards.of, own)] for own in (job.reads, job.writes))
-        return Job(_job_on_shards(job.program, *splits), *ends, job.overwrites)
+        inputs, outputs = (tuple(map(shards.split, own)) for own in (job.reads, job.writes))
+        reads, writes = ([*map(shards.of, own)] for own in (job.reads, job.writes))
+        return Job(_job_on_shards(job.program, inputs, outputs), reads, writes, job.overwrites)
 
 
 @once_for_each_program

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import jax
+from jax.core import ShapedArray
 
 from optx_safe._ir import axes
 from optx_safe._ir.program import Op, Program, Var, once_for_each_program
@@ -125,7 +126,7 @@ def _refuse_what_is_not_pure(op: Op) -> None:
     if op.runs_once:
         raise NotPartitionedError("it has a print, a callback or another effect")
     for var in (*op.inputs, *op.outputs):
-        if not isinstance(var.aval, jax.core.ShapedArray) or var.is_on_the_host:
+        if not isinstance(var.aval, ShapedArray) or var.is_on_the_host:
             raise NotPartitionedError("it has a `Ref`, a token or a value on the host")
     if "reduced" in op.name:
         raise NotPartitionedError(f"its `{op.name}` has no rule for a mesh")

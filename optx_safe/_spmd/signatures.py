@@ -4,7 +4,7 @@ Most can be split wherever they can be tiled. Those here have further axes.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Literal, NamedTuple
 
 import jax
@@ -128,7 +128,7 @@ def _gradient_of_pooling(op: Op) -> Signature:
     return axes.reduce_window(op.replace(params=params))
 
 
-def _at(var: Var, names: dict[int, Hashable]) -> Labels:
+def _at(var: Var, names: Mapping[int, Hashable]) -> Labels:
     return [names.get(axis) for axis in range(len(var.shape))]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 
 from optx_safe._base.trees import Shape
 from optx_safe._ir.program import Var
@@ -87,7 +88,7 @@ def shard_of(var: Var, split: Split) -> Var:
     """A new variable. That of a constant has its value."""
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     shape, is_weak = split.shard_shape(var.shape), var.aval.weak_type
-    return Var(jax.core.ShapedArray(shape, var.dtype, is_weak, sharding=sharding))
+    return Var(ShapedArray(shape, var.dtype, is_weak, sharding=sharding))
 
 
 def whole_constant(var: Var) -> Var:

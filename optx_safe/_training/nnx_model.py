@@ -67,7 +67,7 @@ class SplitModel:
     def update(self, params: Tree, others: Mapping[str, Any]) -> None:
         nnx.update(self._nodes[0], params)
         if others:
-            leaves = (self.others() | others).values()
+            leaves = {**self.others(), **others}.values()
             nnx.update(self._nodes, jax.tree.structure(self.rest).unflatten(leaves))
 
 

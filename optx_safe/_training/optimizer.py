@@ -65,7 +65,7 @@ class Optimizer:
         self.leaves = joins.of_leaves(traced)
         self.refuse(
             self.leaves.windowed,
-            "it gathers gradients over several steps, and no whole gradient ever exists here",
+            "it gathers gradients over several steps, and so needs the whole gradient between them",
             "Take the window out, and pass its micro-batches as one batch, with count=.",
         )
 

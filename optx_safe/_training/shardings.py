@@ -55,6 +55,11 @@ class Shardings:
         self.mesh: Mesh | None = meshes[0] if meshes and not current.manual_axes else None
         self._is_one_mesh = len({mesh.abstract_mesh for mesh in meshes}) == 1
 
+    def carry_over(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        """A weakly typed array is cast before the step reads it."""
+        pairs = zip(map(id, old), map(id, new), strict=True)
+        self._known |= {new: self._known[old] for old, new in pairs if old in self._known}
+
     @property
     def row_axes(self) -> MeshAxes:
         """Those that split the rows of the batch, as far as that is known."""
@@ -123,6 +128,7 @@ def said(who: str, arguments: Sequence[Tree], in_shardings: Any) -> Iterator[tup
                 f"{who}: `in_shardings[{position}]` is no prefix of that argument.\n{error}"
             ) from error
         for sharding, subtree in zip(shardings, subtrees, strict=True):
-            for leaf in jax.tree.leaves(subtree) if sharding is not None else ():
-                if len(getattr(sharding, "spec", sharding)) <= len(shape_of(leaf)):
+            spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
+            for leaf in jax.tree.leaves(subtree):
+                if spec is not None and len(spec) <= len(shape_of(leaf)):
                     yield id(leaf), sharding

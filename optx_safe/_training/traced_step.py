@@ -77,6 +77,8 @@ class TracedStep:
         given = arguments.params, state, arguments.batch, *arguments.args
         shardings = Shardings(self._who, given, seen, settings.in_shardings)
         state = jax.tree.map(_strong, state)
+        old = [*(self._leaves[i][1] for i in weights), *jax.tree.leaves(self._state)]
+        shardings.carry_over(old, [*weights.values(), *jax.tree.leaves(state)])
         self._optimizer = optimizer = Optimizer(settings.inner, self._treedef, weights, state)
 
         layouts = ReplicaLayouts(settings.replicas.bound_axes() if settings.replicas else ())

@@ -85,7 +85,7 @@ class WholeUpdate:
         self._changes = self._optimized(self._clipped())
         optimizer.refuse(
             [i for i, var in weights.items() if var in builder.ownership.joined],
-            "it joins whole leaves, and here no two large gradients ever exist together",
+            "it joins whole leaves, and here each large gradient is stepped by itself",
             "Leaves may meet through norms and flags. Apply it to each leaf alone, or use the "
             "ordinary step, with microbatched_grad.",
         )

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import optx_safe as ox
-from benchmarks import device, whole_step
+from benchmarks import device
 from benchmarks.device_checks import CHECKS
 
 pytestmark = pytest.mark.slow
@@ -77,4 +77,4 @@ def test_a_recipe_that_runs_out_of_memory_keeps_its_row_and_the_table(monkeypatc
     device.main()
     printed = capsys.readouterr().out
     assert "| Hand-tuned Optax | out of memory | - |" in printed
-    assert printed.count("| 7 | 5.0 |") == len(whole_step.OURS)
+    assert printed.count("| 7 | 5.0 |") == 2

@@ -208,6 +208,11 @@ def test_a_nan_on_one_device_skips_the_step_on_all(kind, piece_by_piece):
         np.testing.assert_array_equal(shard.data, LIST[0])
 
 
+def test_weakly_typed_weights_keep_their_shardings():
+    params, x = placed(mesh_of(data=4), [jnp.full((72, 72), 0.01)], X)
+    assert ox.train_step(TX, plain).plan(params, TX.init(params), x).left_to_xla is None
+
+
 def test_a_stack_that_is_split_by_layers(piece_by_piece):
     def loss(stack, x):
         return error(scanned(stack, x))

@@ -145,7 +145,7 @@ def test_it_holds_no_sum_writes_in_place_and_resumes(tmp_path):
     seen = []
     trainer._post_process_train_step = lambda _: seen.append(places())
     expected = outcome(trainer, examples)[2]
-    assert seen[1] == seen[2]
+    assert seen[0] == seen[1]
 
     options = ocp.CheckpointManagerOptions(save_interval_steps=1)
     saving = {"checkpoint_root_directory": str(tmp_path), "checkpointing_options": options}
