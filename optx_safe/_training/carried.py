@@ -5,8 +5,7 @@ of a random stream, is worked out ahead for all of them. What the loss does not 
 mean, is brought up to date afterwards.
 """
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +16,13 @@ from optx_safe._engine.gradient import Gradient
 from optx_safe._ir.building import Builder, with_inputs_renamed
 from optx_safe._ir.deferring import deferred
 from optx_safe._ir.evaluation import evaluate, read
-from optx_safe._ir.program import Program, Var, all_ops, free_variables
+from optx_safe._ir.program import Op, Program, Var, free_variables
 from optx_safe._ir.pruning import part, without_dead_code
 from optx_safe._ir.rewriting import flattened
-from optx_safe._ir.rules import rule_of
+from optx_safe._ir.rules import first_operand, result_bodies, rule_of
 
-# With those that only move its elements, they pass an array through a transformation of Flax's.
-_PASSING_ON = "scan", "copy", "sharding_constraint", "reshard", "mesh_cast"
+_COPIES = "copy", "sharding_constraint", "reshard", "mesh_cast", "pvary"
+Changes = Mapping[Var, Var]  # From each old array of the state to the new one.
 
 
 class Carrying(NamedTuple):
@@ -51,88 +50,101 @@ class Carried:
         count: int,
     ) -> None:
         self._who, self._count, self.values = who, count, dict(values)
-        program = flattened(gradient.program)
-        end = len(gradient.results)
+        self._names = {var: name for name, var in sorted(carrying.old.items())}
+        program, end = flattened(gradient.program), len(gradient.results)
         start = end - len(carrying.new)
-        self._old = dict(sorted(carrying.old.items()))
-        new = dict(zip(self._old, program.outputs[start:end], strict=True))
-        new = {name: var for name, var in new.items() if _differs(var, self._old[name], program)}
+        results, terms = program.outputs[:start], program.outputs[end:]
+        pairs = zip(self._names, program.outputs[start:end], strict=True)
+        changes = {old: new for old, new in pairs if _source(new, program) is not old}
         self._refuse(
-            [name for name in new if self._old[name] in gradient.weights],
+            set(changes).intersection(gradient.weights),
             "the loss changes weights that are trained",
             "Compute the changed weights as a value of their own, and leave the variables alone.",
         )
-        self._ahead = _without_the_batch(new, self._old, gradient, program) if count > 1 else {}
-        self._behind = [name for name in new if name not in self._ahead]
-        others = [*program.outputs[:start], *program.outputs[end:]]
-        wanted = [*others, *(new[name] for name in self._behind)]
-        inputs, ops = self._with_rows_ahead(
-            program, [new[x] for x in self._ahead], wanted, gradient.number
-        )
 
-        late = [self._old[name] for name in self._behind] if count > 1 else []
-        now, later, late_values = deferred(ops, late)
-        if not late_values.isdisjoint(others) or any(op.has_effects for op in later):
-            sources = part(program, others, effects=program.effects).inputs
-            self._refuse(
-                [name for name in self._behind if self._old[name] in sources] or self._behind,
-                "each micro-batch would have to wait for the one before to change these",
-                "Pass count=1, or keep the loss from reading them.",
-            )
-        needed = [x for x in free_variables(later, wanted[len(others) :]) if x not in late]
-        self._replay = Program([*late, *needed], later, wanted[len(others) :])
-        outputs = [*others[:start], *needed, *others[start:]]
-        self.gradient = dataclasses.replace(gradient, program=Program(inputs, now, outputs))
+        ahead = _without_the_batch(changes, gradient, program) if count > 1 else {}
+        self._behind = {old: new for old, new in changes.items() if old not in ahead}
+        self._last: dict[Var, Any] = {}
+        wanted = Program(program.inputs, program.ops, [*results, *terms, *self._behind.values()])
+        wanted = without_dead_code(wanted)
+        if ahead:
+            wanted = self._with_its_own_rows(wanted, ahead, program, gradient.number)
+        ops, self._replay = self._without_the_replay(wanted, [*results, *terms])
+        needed = [var for var in self._replay.inputs if count == 1 or var not in self._behind]
+        self.gradient = gradient.with_program(
+            Program(wanted.inputs, ops, [*results, *needed, *terms])
+        )
 
     def new(self, results: Sequence[Any]) -> dict[str, Any]:
         """From the last results of the step. With one micro-batch they have no axis for those."""
-        if self._count == 1:
+        if self._count == 1 or not self._behind:
             found = evaluate(self._replay, *results)
         else:
-            start = read([self._old[name] for name in self._behind], self.values)
-            found = _in_turn(self._replay, start, results, self._count)[0] if start else []
-        return self._ahead | dict(zip(self._behind, found, strict=True))
+            found, _ = _in_turn(self._replay, read(self._behind, self.values), results, self._count)
+        new = self._last | dict(zip(self._behind, found, strict=True))
+        return {self._names[var]: array for var, array in new.items()}
 
-    def _with_rows_ahead(
-        self, program: Program, new: Sequence[Var], wanted: Sequence[Var], number: Var
-    ) -> tuple[list[Var], list[Any]]:
-        """The inputs and the operations for what is `wanted`. It sets the last values ahead."""
-        ops = without_dead_code(Program(program.inputs, program.ops, wanted)).ops
-        if not new:
-            return list(program.inputs), list(ops)
-        old, own = [self._old[name] for name in self._ahead], part(program, new)
-        fixed = [var for var in own.inputs if var not in old]
-        ahead = Program([*old, *fixed], own.ops, new)
-        last, each = _in_turn(
-            ahead, read(old, self.values), [], self._count, read(fixed, self.values)
-        )
-        self._ahead = dict(zip(self._ahead, last, strict=True))
-        stacks = [Var(jax.typeof(array)) for array in each]
+    def _with_its_own_rows(
+        self, wanted: Program, ahead: Changes, whole: Program, number: Var
+    ) -> Program:
+        """Each micro-batch reads its row of what has been worked out `ahead`."""
+        own = part(whole, [*ahead.values()])
+        fixed = [var for var in own.inputs if var not in ahead]
+        start, others = read(ahead, self.values), read(fixed, self.values)
+        step = Program([*ahead, *fixed], own.ops, own.outputs)
+        last, each = _in_turn(step, start, [], self._count, others)
+        self._last = dict(zip(ahead, last, strict=True))
+
+        stacks, builder = [Var(jax.typeof(array)) for array in each], Builder()
         self.values |= dict(zip(stacks, each, strict=True))
-        builder = Builder()
-        rows = dict(zip(old, builder.apply(_rows, stacks, number), strict=True))
-        return [*program.inputs, *stacks], [*builder.ops, *with_inputs_renamed(ops, rows)]
+        rows = dict(zip(ahead, builder.apply(_rows, stacks, number), strict=True))
+        ops = [*builder.ops, *with_inputs_renamed(wanted.ops, rows)]
+        return Program([*wanted.inputs, *stacks], ops, wanted.outputs)
 
-    def _refuse(self, names: Sequence[str], problem: str, remedy: str) -> None:
-        if rows := [(name, "is changed by the loss") for name in names]:
+    def _without_the_replay(
+        self, program: Program, kept: Sequence[Var]
+    ) -> tuple[list[Op], Program]:
+        """The operations that stay, and what makes the new state of the old and their values."""
+        late = list(self._behind) if self._count > 1 else []
+        now, later, late_values = deferred(program.ops, late)
+        if not late_values.isdisjoint(kept) or any(op.has_effects for op in later):
+            self._refuse(
+                set(late).intersection(part(program, kept).inputs) or late,
+                "each micro-batch would have to wait for the one before to change these",
+                "Pass count=1, or keep the loss from reading them.",
+            )
+        new = list(self._behind.values())
+        needed = [var for var in free_variables(later, new) if var not in late]
+        return now, Program([*late, *needed], later, new)
+
+    def _refuse(self, variables: Iterable[Var], problem: str, remedy: str) -> None:
+        if rows := sorted((self._names[var], "is changed by the loss") for var in variables):
             raise ValueError(message(f"{self._who}: {problem}", rows, remedy))
 
 
-def _differs(new: Var, old: Var, program: Program) -> bool:
-    own = part(program, [new])
-    moves_only = all(rule_of(op).is_layout or op.name in _PASSING_ON for op in all_ops(own))
-    return not (moves_only and list(own.inputs) == [old])
+def _source(var: Var, program: Program) -> Var:
+    """Flax hands every array through each transformation, whether or not it changes."""
+    while op := program.makers.get(var):
+        if rule_of(op).is_layout or op.name in _COPIES:
+            var = op.inputs[0]
+            continue
+        position, found = op.outputs.index(var), set()
+        for body in map(flattened, result_bodies(op)):
+            operands = dict(zip(body.inputs, op.inputs[first_operand(op) :], strict=True))
+            found.add(operands.get(_source(body.outputs[position], body)))
+        if len(found) != 1 or None in found:
+            break
+        (var,) = found
+    return var
 
 
-def _without_the_batch(
-    new: Mapping[str, Var], old: Mapping[str, Var], gradient: Gradient, program: Program
-) -> dict[str, Any]:
+def _without_the_batch(changes: Changes, gradient: Gradient, program: Program) -> Changes:
     """Those that depend neither on the batch, nor on any state that does."""
-    sources = {name: set(part(program, [var]).inputs) for name, var in new.items()}
+    sources = {old: set(part(program, [new]).inputs) for old, new in changes.items()}
     varying = {*gradient.batch, gradient.number, gradient.seed}
-    while more := {old[name] for name in new if sources[name] & varying} - varying:
+    while more := {old for old in changes if sources[old] & varying} - varying:
         varying |= more
-    return {name: None for name in new if old[name] not in varying}
+    return {old: new for old, new in changes.items() if old not in varying}
 
 
 def _in_turn(

@@ -234,6 +234,17 @@ def test_what_it_cannot_carry_is_refused(nnx):
         ox.nnx_step(loss, count=0)
 
 
+def test_weights_that_only_pass_through_a_transformation_do_not_count_as_changed(nnx):
+    def mapped(model, x):
+        each = nnx.shard_map(
+            lambda model, x: model(x), mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data")
+        )
+        return nnx.cond(x.sum() > 0, loss, lambda *own: -loss(*own), model, each(model, x))
+
+    mesh = mesh_of(data=4)
+    assert ox.nnx_step(mapped, count=2).plan(*a_linear(nnx), X).weights == WIDTH * (WIDTH + 1)
+
+
 def test_it_pickles(nnx):
     step = pickle.loads(pickle.dumps(ox.nnx_step(loss, count=3)))
     with pytest.raises(ox.ShapeError, match="a `count` of 3"):
