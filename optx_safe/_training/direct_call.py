@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from optx_safe._base.dtypes import is_concrete, is_traced
 from optx_safe._base.trees import Tree, TreeDef, flatten
@@ -179,6 +178,6 @@ def _traced(tree: Tree) -> list[int]:
 def _buffers(array: Any) -> list[int]:
     if not is_concrete(array) or array.is_deleted():
         return []
-    if type(array.sharding) is SingleDeviceSharding:
+    if array.sharding.num_devices == 1:
         return [array.unsafe_buffer_pointer()]
     return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]

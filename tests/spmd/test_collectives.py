@@ -11,7 +11,7 @@ from tests.helpers import needs_jax, quick
 from tests.spmd.meshes import KINDS, collectives, mesh_of, sent
 from tests.training.steps import DESCENT, TX, blocks, compiled_peak, error, looked_up, scanned
 
-pytestmark = needs_jax("0.10.2")
+pytestmark = needs_jax("0.10.2")  # For `get_mesh`.
 VOCABULARY, WIDTH = 8192, 64
 
 

@@ -10,12 +10,11 @@ from jax import P
 import optx_safe as ox
 from benchmarks.plain_llama import Llama, Sharded
 from examples.llama import Config
-from tests.helpers import assert_close, needs_jax, quick, random_like
+from tests.helpers import assert_close, quick, random_like
 from tests.spmd.meshes import KINDS, mesh_of, shardings_of
 from tests.training import plans
 from tests.training.steps import TX, directly, ordinary, run
 
-pytestmark = needs_jax("0.10.2")
 CONFIG = Config(512, 64, 192, 2, 4, 2, tie_word_embeddings=True)
 LAYOUTS = {
     "data parallel": (Sharded(rows="a"), {"a": 4}),

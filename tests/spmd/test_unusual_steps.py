@@ -28,8 +28,6 @@ from tests.training.steps import (
     scanned,
 )
 
-pytestmark = needs_jax("0.10.2")
-
 
 def assert_as_on_one_device(kind, loss, params, batch, **settings):
     """On an automatic mesh the step is not told of its shardings."""
@@ -76,6 +74,7 @@ def test_as_many_rows_as_a_stack_has_layers():
 
 
 @pytest.mark.parametrize("kind", quick(["default", "in tiles"], "default"))
+@needs_jax("0.10.2")
 def test_a_bfloat16_embedding_with_out_sharding(kind, nnx, monkeypatch):
     def loss(params, tokens):
         rows = nnx.merge(graph, params)(tokens, out_sharding=P("data"))
@@ -97,6 +96,7 @@ def test_a_bfloat16_embedding_with_out_sharding(kind, nnx, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "is_set"), [("Auto", False), pytest.param("Explicit", True, marks=pytest.mark.slow)]
 )
+@needs_jax("0.10.2")
 def test_a_direct_call_moves_nothing_implicitly(kind, is_set, piece_by_piece):
     def loss(params, x):
         return error(blocks(params, x * np.ones(x.shape[1], "float32")))
