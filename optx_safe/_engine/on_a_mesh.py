@@ -19,6 +19,7 @@ from optx_safe._spmd.splits import (
     Split,
     declared,
     in_mesh_order,
+    require_plain_arrays,
     shard_of,
     whole_constant,
 )
@@ -34,6 +35,7 @@ class Shards:
     """
 
     def __init__(self, gradient: Gradient, step: Step, specs: Mapping[Var, jax.P]) -> None:
+        require_plain_arrays(specs)
         self._specs = dict(specs)
         self._shard_specs: dict[Var, jax.P] = {}
         self.originals: dict[Var, Var] = {}

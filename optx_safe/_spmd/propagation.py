@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax.core import ShapedArray
 
 from optx_safe._ir import axes
 from optx_safe._ir.program import Op, Program, Var, once_for_each_program
 from optx_safe._ir.rewriting import flattened
 from optx_safe._ir.rules import first_operand, result_bodies, rule_of
 from optx_safe._spmd.choosing import Chooser, Operand, constraint_of
-from optx_safe._spmd.splits import MeshAxes, NotPartitionedError, Split, declared
+from optx_safe._spmd.splits import (
+    MeshAxes,
+    NotPartitionedError,
+    Split,
+    declared,
+    require_plain_arrays,
+)
 
 _TRIES = 3  # For a loop's carries to settle. After that, each turn moves them back.
 
@@ -125,8 +130,6 @@ def _refuse_what_is_not_pure(op: Op) -> None:
     """Each device would do it, where the user expects it once."""
     if op.runs_once:
         raise NotPartitionedError("it has a print, a callback or another effect")
-    for var in (*op.inputs, *op.outputs):
-        if not isinstance(var.aval, ShapedArray) or var.is_on_the_host:
-            raise NotPartitionedError("it has a `Ref`, a token or a value on the host")
+    require_plain_arrays((*op.inputs, *op.outputs))
     if "reduced" in op.name:
         raise NotPartitionedError(f"its `{op.name}` has no rule for a mesh")

@@ -84,6 +84,11 @@ def starts_with(axes: MeshAxes, start: MeshAxes) -> bool:
     return axes[: len(start)] == start
 
 
+def require_plain_arrays(variables: Iterable[Var]) -> None:
+    if any(not isinstance(var.aval, ShapedArray) or var.is_on_the_host for var in variables):
+        raise NotPartitionedError("it has a `Ref`, a token or a value on the host")
+
+
 def shard_of(var: Var, split: Split) -> Var:
     """A new variable. That of a constant has its value."""
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())

@@ -66,6 +66,21 @@ def test_a_tied_table_and_attention_in_tiles(kind, monkeypatch):
     assert " scan[" in assert_as_on_one_device(kind, loss, params, tokens, count=2, max_norm=0.5)
 
 
+def test_a_tied_table_that_is_split_by_its_rows_in_blocks(monkeypatch):
+    """Each block has some rows of each shard, and a label must be found among those."""
+
+    def loss(params, tokens):
+        table, w = params
+        return classifier(table.T, (jnp.tanh(table[tokens[:, :-1]] @ w), tokens[:, 1:]))
+
+    plans.force("in tiles", monkeypatch, tile=2**9)
+    params = random_like((jnp.zeros((640, 8)), jnp.zeros((8, 8))), 0, 0.3)
+    tokens = jnp.asarray(np.random.default_rng(0).integers(0, 640, (8, 38)))
+    expected = run(ordinary(TX, loss), TX, params, tokens)
+    found = run(ox.train_step(TX, loss), TX, *placed(mesh_of(data=4), params, tokens))
+    assert_close(found, expected, rtol=2e-4, atol=1e-6)
+
+
 def test_as_many_rows_as_a_stack_has_layers():
     def loss(stack, x):
         return error(scanned(stack, x)) + l2(stack)
@@ -206,6 +221,57 @@ def test_a_nan_on_one_device_skips_the_step_on_all(kind, piece_by_piece):
     assert all(shard.data for shard in info["skipped"].addressable_shards)
     for shard in new[0].addressable_shards:
         np.testing.assert_array_equal(shard.data, LIST[0])
+
+
+def small(x):
+    """A matrix that is the same on all devices."""
+    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    product = jnp.matmul(x[:, :4].T, x[:, :4], out_sharding=P() if is_explicit else None)
+    return product + 9 * jnp.eye(4)
+
+
+def in_shards(x):
+    if jax.sharding.get_abstract_mesh().empty:
+        return error(x)
+    return jax.shard_map(
+        lambda x: jax.lax.pmean(error(x), "data"), in_specs=P("data"), out_specs=P()
+    )(x)
+
+
+ZOO = {
+    "a solve": lambda x: jnp.linalg.solve(small(x), jnp.ones(4)).sum(),
+    "eigenvalues": lambda x: jnp.linalg.eigvalsh(small(x))[0],
+    "an FFT": lambda x: error(jnp.fft.rfft(small(x)).real),
+    "a while": lambda x: (
+        error(x)
+        * jax.lax.while_loop(lambda y: y < 9, lambda y: 2 * y + 1, jax.lax.stop_gradient(error(x)))
+    ),
+    "a median": lambda x: error(x) * jnp.median(jax.lax.stop_gradient(x), 1).mean(),
+    "a cumulative product": lambda x: jnp.cumprod(jnp.tanh(x), 1).mean(),
+    "a switch": lambda x: jax.lax.switch(x[:, 0].sum().astype(int) % 2, [error, jnp.mean], x),
+    "complex numbers": lambda x: abs(jnp.exp(1j * x).mean()),
+    "a normal distribution": lambda x: error(
+        x + jax.random.normal(jax.random.key(0, impl="rbg"), x.shape[1:])
+    ),
+    "a gamma distribution": lambda x: error(x * jax.random.gamma(jax.random.key(0), 2.0)),
+    "a composite": lambda x: error(
+        jax.lax.composite(jnp.sin, "tests.sine")(jax.lax.stop_gradient(x)) * x
+    ),
+    "a shard_map": in_shards,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", quick(ZOO, "a solve", "a shard_map"))
+def test_less_common_operations(name, kind):
+    def loss(params, x):
+        return ZOO[name](blocks(params, x))
+
+    expected = run(ordinary(TX, loss), TX, LIST[:1], X, steps=1)
+    with on_a_mesh(kind):
+        params, x = jax.device_put((LIST[:1], X), (P(), P("data")))
+        found = run(ox.train_step(TX, loss), TX, params, x, steps=1)
+    assert_close(found, expected, rtol=2e-4, atol=1e-5)
 
 
 def test_weakly_typed_weights_keep_their_shardings():
