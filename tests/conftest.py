@@ -26,7 +26,7 @@ def pytest_addoption(parser):
         "--other-release", action="store_true", help="run only what can differ on another JAX"
     )
     parser.addoption(
-        "--sample", type=int, help="run only a quarter of each slow sweep, chosen by this number"
+        "--sample", type=int, help="run only an eighth of each slow sweep, chosen by this number"
     )
 
 
@@ -67,7 +67,7 @@ def _can_differ(item, seen):
 
 # The manual, released files and the compilers' known faults are never left out.
 _NEVER_SAMPLED = "test_docs.py", "test_compatibility.py", "release", "test_library_code.py"
-_SAMPLES = 4
+_SAMPLES = 8
 
 
 def _sampled(items, sample):

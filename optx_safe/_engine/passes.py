@@ -1,4 +1,4 @@
-"""The order of the engine's passes. No pass changes a result, but for sums that become more exact.
+"""The order of the engine's rewrites. None changes a result, but for sums that become more exact.
 
 ```text
 prepared      once, on the gradient that JAX has made. On a mesh, `on_a_mesh` then partitions it
@@ -9,7 +9,7 @@ finished      on each distinct task, for each size of tiles that is tried
 runnable      on the schedule that is chosen
 ```
 
-With the environment variable `OPTX_SAFE_VERIFY=1`, the result of each pass is verified.
+With the environment variable `OPTX_SAFE_VERIFY=1`, the result of each rewrite is verified.
 """
 
 import os

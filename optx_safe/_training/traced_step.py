@@ -90,26 +90,13 @@ class TracedStep:
             layouts.axes,
             self._loss_scale(state),
         )
-        spread = shardings.mesh and Spread(shardings.mesh, shardings.row_axes)
-        own = loss.Loss(
-            self._who,
-            settings.loss_fn,
-            settings.has_aux,
-            count,
-            attention=settings.attention,
-            spread=spread,
-        )
         seed = shares.scalar_like(shares.seeds)
         self._traced = loss.differentiated(
-            own, arguments, weights, optimizer.differentiated, seed, layouts
+            self._loss(shardings), arguments, weights, optimizer.differentiated, seed, layouts
         )
-        gradient, self._carried = self._traced.gradient, None
         self._values: dict[Var, Any] = dict(self._traced.values)
-        if carrying := self._traced.carrying:
-            self._carried = Carried(self._who, gradient, self._values, carrying, count)
-            gradient, self._values = self._carried.gradient, self._carried.values
-        has_one_term = count == 1 and settings.weight is None
-        gradient = passes.prepared(gradient, self._who, self._traced.fresh_sources, has_one_term)
+        self._carried: Carried | None = None
+        gradient = self._prepared()
         step = self._whole_step(gradient, shares, layouts, fingerprints)
         constants = *gradient.program.constants, *optimizer.program.constants
         self._values |= {var: var.value for var in constants}
@@ -158,6 +145,20 @@ class TracedStep:
 
     def plan(self) -> Plan:
         return self._placed.inside(lambda: self._plan_of(self._chosen))
+
+    def _loss(self, shardings: Shardings) -> loss.Loss:
+        own, spread = self._settings, shardings.mesh and Spread(shardings.mesh, shardings.row_axes)
+        return loss.Loss(
+            self._who, own.loss_fn, own.has_aux, own.count, attention=own.attention, spread=spread
+        )
+
+    def _prepared(self) -> Gradient:
+        settings, gradient = self._settings, self._traced.gradient
+        if carrying := self._traced.carrying:
+            self._carried = Carried(self._who, gradient, self._values, carrying, settings.count)
+            gradient, self._values = self._carried.gradient, self._carried.values
+        has_one_term = settings.count == 1 and settings.weight is None
+        return passes.prepared(gradient, self._who, self._traced.fresh_sources, has_one_term)
 
     def _aux(self, results: list[Any]) -> Tree:
         treedef = self._traced.aux
