@@ -20,7 +20,7 @@ from optx_safe._attention.on_a_mesh import Spread
 from optx_safe._attention.site import Site
 from optx_safe._attention.ways import Summary
 from optx_safe._base.dtypes import Dtype
-from optx_safe._ir.building import renamed, with_inputs_renamed
+from optx_safe._ir.building import copy, renamed, with_inputs_renamed
 from optx_safe._ir.evaluation import evaluate
 from optx_safe._ir.program import Op, Program, Var, all_ops, closed, free_variables
 from optx_safe._ir.rewriting import Inliner, with_bodies
@@ -60,7 +60,7 @@ class Rewriter:
         for op in program.ops:
             new = self._with_new_bodies(op, program) or op
             if op in found and (result := self._written(found[op], op, program, builder)):
-                new = Op("copy", [result], op.outputs, function=_same)
+                new = copy(result, *op.outputs)
             builder.add(new)
             is_changed |= new is not op
         return _live(builder.ops, outputs) if is_changed else None
@@ -195,10 +195,6 @@ def _next_dtype(var: Var, program: Program) -> Dtype:
 def _own(op: Op, inputs: Sequence[Var], body: Program, function: Any) -> Op:
     """`evaluation` runs bodies in ways that are not meant to be differentiated."""
     return op.replace(inputs=inputs, bodies=[body], equation=None, function=function)
-
-
-def _same(_: Op, array: jax.Array) -> list[jax.Array]:
-    return [array]
 
 
 def _checkpointed(op: Op, *inputs: Any) -> Sequence[Any]:

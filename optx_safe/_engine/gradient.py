@@ -5,11 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Literal
 
-import jax
-import jax.numpy as jnp
-
 from optx_safe._base.dtypes import is_trainable, widened
-from optx_safe._ir.building import Builder, is_zeros
+from optx_safe._ir.building import Builder, copy, is_zeros
 from optx_safe._ir.program import Op, Program, Var
 from optx_safe._ir.pruning import without_dead_code
 
@@ -96,11 +93,7 @@ def gradient_bytes(weight: Var) -> int:
 
 def marker(name: Literal["result", "term", "kept"], var: Var) -> Op:
     """An operation that changes nothing. A "term" or a "kept" belongs to the backward half."""
-    return Op(name, [var], [var.fresh()], function=_same)
-
-
-def _same(_: Op, array: jax.Array) -> list[jax.Array]:
-    return [jnp.asarray(array)]
+    return copy(var, var.fresh()).replace(name=name)
 
 
 def _terms(gradient: Var, program: Program) -> list[Var]:

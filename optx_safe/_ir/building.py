@@ -87,6 +87,10 @@ def task_op(
     return Op("task", inputs, outputs, bodies=[body], task=task, overwrites=overwrites or {})
 
 
+def copy(source: Var, result: Var) -> Op:
+    return Op("copy", [source], [result], function=_copied)
+
+
 def conversion(source: Var, result: Var) -> Op:
     return Op("convert_element_type", [source], [result], function=_converted)
 
@@ -128,6 +132,10 @@ def is_zeros(var: Var, program: Program) -> bool:
 
 def _zeros(op: Op) -> list[jax.Array]:
     return [zeros_of(op.outputs[0].aval)]
+
+
+def _copied(_: Op, array: Any) -> list[jax.Array]:
+    return [jnp.asarray(array)]
 
 
 def _converted(op: Op, array: Any) -> list[jax.Array]:
