@@ -180,7 +180,7 @@ class Chooser:
 
 def constraint_of(op: Op, given: Split | None) -> Split | None:
     """What the user has asked for. An axis that is left open stays as it is `given`."""
-    if op.name not in CONSTRAINTS:
+    if op.name not in CONSTRAINTS or len(op.outputs) > 1:
         return None
     (result,), sharding = op.outputs, op.params.get("sharding") or _device_of(op)
     if sharding is None or declared(result):

@@ -1,10 +1,11 @@
 """An NNX model and the further arguments of its loss, as plain trees. Only this imports Flax."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from optx_safe._base.errors import message
@@ -34,14 +35,21 @@ class SplitModel:
     """Any module or stream among the further arguments goes with the model.
 
     Attributes:
-        params: The state that `wrt` selects.
+        params: The state that the optimizer's `wrt` selects.
         inputs: All else that `loss` needs after the batch.
     """
 
     def __init__(
-        self, model: Any, wrt: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, who: str, model: Any, optimizer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._nodes, is_trained = [model], nnx.filterlib.to_predicate(wrt)
+        if not (isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)):
+            raise TypeError(
+                f"{who}: the step takes an nnx.Module and an nnx.Optimizer, and got "
+                f"{type(model).__name__} and {type(optimizer).__name__}.\n"
+                "For parameters and an Optax state, use train_step."
+            )
+        self._nodes: list[Any] = [model]
+        self._optimizer, is_trained = optimizer, nnx.filterlib.to_predicate(optimizer.wrt)
 
         def taken_out(leaf: Any) -> Any:
             if not _is_a_node(leaf):
@@ -50,25 +58,40 @@ class SplitModel:
             return _Node(len(self._nodes) - 1)
 
         further = jax.tree.map(taken_out, (args, kwargs), is_leaf=_is_a_node)
-        definition, trained, self.rest = nnx.split(
+        definition, trained, self._rest = nnx.split(
             self._nodes, lambda path, x: path[0] == 0 and is_trained(path[1:], x), ...
         )
         self.params = trained.get(0, nnx.State({}))
-        leaves, treedef = jax.tree.flatten(self.rest)
+        leaves, treedef = jax.tree.flatten(self._rest)
         self.inputs = leaves, Graph(definition, treedef), further
 
-    def streams(self) -> set[str]:
-        return set(_by_name(self.rest.filter(nnx.RngState)))
+    @property
+    def states(self) -> tuple[Tree, Tree]:
+        """Of the model and of the optimizer, as `in_shardings` describes them."""
+        return nnx.state(self._nodes[0]), nnx.state(self._optimizer)
 
-    def others(self) -> dict[str, Any]:
-        """The arrays that are not trained, by their paths."""
-        return _by_name(self.rest)
+    def annotations(self) -> dict[int, jax.P]:
+        """By the `id` of each array whose variable says how it is sharded."""
+        found, trees = {}, (self.params, self._rest, self._optimizer.opt_state)
+        for variable in jax.tree.leaves(trees, is_leaf=_is_a_node):
+            if isinstance(variable, nnx.Variable) and len(arrays := jax.tree.leaves(variable)) == 1:
+                specs = jax.tree.leaves(nnx.get_partition_spec(variable))
+                found |= {id(arrays[0]): spec for spec in specs if len(spec)}
+        return found
 
-    def update(self, params: Tree, others: Mapping[str, Any]) -> None:
+    def update(self, params: Tree, state: Tree) -> None:
         nnx.update(self._nodes[0], params)
-        if others:
-            leaves = {**self.others(), **others}.values()
-            nnx.update(self._nodes, jax.tree.structure(self.rest).unflatten(leaves))
+        nnx.update(self._optimizer.opt_state, nnx.state(state))
+
+    def move_on(self, changed: Mapping[str, Any], skipped: jax.Array) -> None:
+        """Counts the step. Of what the loss has `changed`, a skipped one keeps only the streams."""
+        old, streams = _by_name(self._rest), _by_name(self._rest.filter(nnx.RngState))
+        statistics = {name: (old[name], changed[name]) for name in changed if name not in streams}
+        step = self._optimizer.step
+        step[...], statistics = _counted(step[...], statistics, skipped)
+        if changed:
+            leaves = {**old, **changed, **statistics}.values()
+            nnx.update(self._nodes, jax.tree.structure(self._rest).unflatten(leaves))
 
 
 def loss(
@@ -90,29 +113,11 @@ def loss(
     return value, Carrying(aux, old, new)
 
 
-def update_state(optimizer: Any, state: Tree) -> None:
-    nnx.update(optimizer.opt_state, nnx.state(state))
-
-
-def state_of(node: Any) -> Tree:
-    return nnx.state(node)
-
-
-def annotations(tree: Tree) -> Iterator[tuple[int, jax.P]]:
-    """The `id` of each array whose variable says how it is sharded, with what that says."""
-    for variable in jax.tree.leaves(tree, is_leaf=_is_a_node):
-        if isinstance(variable, nnx.Variable) and len(arrays := jax.tree.leaves(variable)) == 1:
-            for spec in filter(len, jax.tree.leaves(nnx.get_partition_spec(variable))):
-                yield id(arrays[0]), spec
-
-
-def check(who: str, model: Any, optimizer: Any) -> None:
-    if not (isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)):
-        raise TypeError(
-            f"{who}: the step takes an nnx.Module and an nnx.Optimizer, and got "
-            f"{type(model).__name__} and {type(optimizer).__name__}.\n"
-            "For parameters and an Optax state, use train_step."
-        )
+@jax.jit
+def _counted(
+    steps: jax.Array, statistics: Mapping[str, tuple[jax.Array, jax.Array]], skipped: jax.Array
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    return steps + 1, {name: jnp.where(skipped, *both) for name, both in statistics.items()}
 
 
 def _is_a_node(leaf: Any) -> bool:

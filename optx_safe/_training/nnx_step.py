@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from optx_safe._base.by_value import public_path
+from optx_safe._base.dtypes import is_concrete
 from optx_safe._base.trees import Tree
 from optx_safe._inner.inner import Inner
 from optx_safe._numerics.replicas import Replicas
-from optx_safe._training import direct_call, shardings
+from optx_safe._training import direct_call, interrupts, shardings
 from optx_safe._training.plan import Plan
 from optx_safe._training.traced_step import Settings
 from optx_safe._training.train_step import TrainStep
 from optx_safe._transforms.optimizers.sgd import sgd
+
+if TYPE_CHECKING:
+    from optx_safe._training.nnx_model import SplitModel
 
 _WHO = "nnx_step"
 
@@ -39,56 +42,56 @@ class NnxStep:
         self, model: Any, optimizer: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         """Takes one step, and returns `info`."""
-        from optx_safe._training import nnx_model
-
-        nnx_model.check(_WHO, model, optimizer)
-        split = nnx_model.SplitModel(model, optimizer.wrt, args, kwargs)
-        spared = (
-            _held_elsewhere((split.params, optimizer.opt_state)) if self._donate is None else ()
-        )
+        split = _split(model, optimizer, args, kwargs)
         arguments = split.params, optimizer.opt_state, batch, *split.inputs
         if direct_call.is_under_a_transformation(arguments):
-            told = dict(nnx_model.annotations((split.params, split.rest, optimizer.opt_state)))
-            given = nnx_model.state_of(model), nnx_model.state_of(optimizer), batch, *args
-            told.update(shardings.said(_WHO, given, self._settings.in_shardings))
+            given = *split.states, batch, *args
+            told = split.annotations() | dict(
+                shardings.said(_WHO, given, self._settings.in_shardings)
+            )
             step = self._new_step(optimizer.tx, jax.tree.map(lambda x: told.get(id(x)), arguments))
-            params, state, info = step(*arguments)
-        else:
+            return self._written_back(split, *step(*arguments))
+
+        spared = _held_elsewhere(arguments[:2]) if self._donate is None else ()
+        old, direct = jax.tree.leaves(arguments[:2]), self._step_of(optimizer.tx)._direct
+        with interrupts.held_back(
+            while_=lambda: any(is_concrete(x) and x.is_deleted() for x in old)
+        ):
             try:
-                direct = self._step_of(optimizer.tx)._direct
-                params, state, info = direct(*arguments[:3], arguments[3:], {}, spared=spared)
+                results = direct(*arguments[:3], arguments[3:], {}, spared=spared)
             except BaseException as error:
                 if "params" in vars(error):  # Some of the old arrays are gone.
-                    split.update(vars(error)["params"], {})
-                    nnx_model.update_state(optimizer, vars(error)["state"])
+                    split.update(vars(error)["params"], vars(error)["state"])
                 raise
-
-        aux, _, others = info.pop("aux")
-        old, streams = split.others(), split.streams()
-        statistics = {name: (old[name], new) for name, new in others.items() if name not in streams}
-        steps, statistics = _counted(optimizer.step[...], statistics, info["skipped"])
-        split.update(params, others | statistics)
-        nnx_model.update_state(optimizer, state)
-        optimizer.step[...] = steps
-        return info | {"aux": aux} if self._settings.has_aux else info
+            return self._written_back(split, *results)
 
     def plan(self, model: Any, optimizer: Any, batch: Any, *args: Any, **kwargs: Any) -> Plan:
         """As `TrainStep.plan`. It takes what `nnx.eval_shape` gives, and runs nothing."""
-        from optx_safe._training import nnx_model
-
-        nnx_model.check(_WHO, model, optimizer)
-        split = nnx_model.SplitModel(model, optimizer.wrt, args, kwargs)
-        step = self._step_of(optimizer.tx)
+        split, step = _split(model, optimizer, args, kwargs), self._step_of(optimizer.tx)
         return step.plan(split.params, optimizer.opt_state, batch, *split.inputs)
 
     def _new_step(self, tx: optax.GradientTransformation, in_shardings: Any = None) -> TrainStep:
-        from optx_safe._training import nnx_model
+        from optx_safe._training.nnx_model import loss
 
         own = self._settings
-        loss = functools.partial(nnx_model.loss, _WHO, own.loss_fn, own.has_aux)
-        changes = {"loss_fn": loss, "has_aux": True, "in_shardings": in_shardings}
+        carrying = functools.partial(loss, _WHO, own.loss_fn, own.has_aux)
+        changes = {"loss_fn": carrying, "has_aux": True, "in_shardings": in_shardings}
         settings = dataclasses.replace(own, inner=Inner(_WHO, tx), **changes)
         return TrainStep(settings, self._donate is not False)
+
+    def _written_back(
+        self, split: "SplitModel", params: Tree, state: Tree, info: dict[str, Any]
+    ) -> dict[str, Any]:
+        split.update(params, state)
+        aux, _, changed = info.pop("aux")
+        split.move_on(changed, info["skipped"])
+        return info | {"aux": aux} if self._settings.has_aux else info
+
+
+def _split(model: Any, optimizer: Any, args: Any, kwargs: Any) -> "SplitModel":
+    from optx_safe._training.nnx_model import SplitModel  # Flax is optional.
+
+    return SplitModel(_WHO, model, optimizer, args, kwargs)
 
 
 def _held_elsewhere(variables: Tree) -> set[int]:
@@ -97,13 +100,6 @@ def _held_elsewhere(variables: Tree) -> set[int]:
     leaves = [*alone, *jax.tree.leaves(variables)]
     usual, *counts = map(sys.getrefcount, leaves)
     return {id(leaf) for leaf, count in zip(leaves[1:], counts, strict=True) if count > usual}
-
-
-@jax.jit
-def _counted(
-    steps: jax.Array, statistics: Mapping[str, tuple[jax.Array, jax.Array]], skipped: jax.Array
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    return steps + 1, {name: jnp.where(skipped, *both) for name, both in statistics.items()}
 
 
 @public_path

@@ -258,6 +258,7 @@ ZOO = {
         jax.lax.composite(jnp.sin, "tests.sine")(jax.lax.stop_gradient(x)) * x
     ),
     "a shard_map": in_shards,
+    "two arrays in one device_put": lambda x: error(jnp.multiply(*jax.device_put((x, jnp.sin(x))))),
 }
 
 

@@ -1,8 +1,10 @@
 """`nnx_step`, against Flax's usual loop."""
 
 import pickle
+import signal
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +155,22 @@ def test_it_writes_in_place_unless_something_else_holds_an_array(nnx):
     kernel = model.kernel[...]
     ox.nnx_step(loss, donate=True)(model, optimizer, X)
     assert kernel.is_deleted()
+
+
+@pytest.mark.slow
+def test_ctrl_c_waits_until_the_model_is_whole_again(nnx, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        update(*arguments)
+
+    (model, optimizer), update = a_linear(nnx), nnx.update
+    monkeypatch.setattr(nnx, "update", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ox.nnx_step(loss)(model, optimizer, X)
+        time.sleep(5)
+    assert optimizer.step[...] == 1 and all(
+        np.isfinite(x).all() for x in arrays(nnx, model, optimizer)
+    )
 
 
 @pytest.mark.slow
