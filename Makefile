@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILERS_JAX ?= jax==0.12.1
+# Without bytecode, each of the many processes would compile JAX from its source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-slow test-oldest test-newest test-wheel test-trainers test-tunix test-levanter \
 	lint docs notebooks check-notebooks lab bench figures compilers device

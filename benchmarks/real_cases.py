@@ -21,7 +21,8 @@ INT8 = eight_bits(ADAMW, residual_dtype="int8")
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
 CLIPPED_INT8 = eight_bits(CLIPPED, residual_dtype="int8")
 HAND_TUNED = "Hand-tuned Optax"
-CONTESTANTS = "By default", '`memory="least"`', HAND_TUNED
+_MEMORIES = {"By default": None, '`memory="least"`': "least"}
+CONTESTANTS = *_MEMORIES, HAND_TUNED
 
 
 class Case(NamedTuple):
@@ -50,7 +51,7 @@ class Case(NamedTuple):
     def contestant(self, name: str, platform: str) -> tuple[Any, Any, Any]:
         """One of the `CONTESTANTS`: its step, the shapes of its arguments, and its optimizer."""
         if name != HAND_TUNED:
-            return *self.ours(memory=None if name == CONTESTANTS[0] else "least"), INT8
+            return *self.ours(memory=_MEMORIES[name]), INT8
         if platform == "cpu":
             return *self.hand_tuned_for_a_cpu(), CLIPPED
         return *self.hand_tuned(has_cudnn=platform == "gpu"), CLIPPED
