@@ -75,6 +75,11 @@ def force(kind, monkeypatch, tile=2**11):
         monkeypatch.setattr(blocks, "_TABLE_SHARE", 0)
 
 
+def cut_only_where_it_is_narrow(monkeypatch):
+    """As the planner starts. The plans above are cut between any two products."""
+    monkeypatch.setattr(Cutter, "all_cuts", Cutter.narrow_cuts)
+
+
 def cut_at_random(rng, monkeypatch):
     def anywhere(self, forward):
         start(self, forward)

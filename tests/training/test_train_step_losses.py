@@ -167,7 +167,8 @@ def test_one_backward_pass_in_a_direct_call(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_only_the_gradients_that_must_wait_are_held(name, piece_by_piece):
+def test_only_the_gradients_that_must_wait_are_held(name, piece_by_piece, monkeypatch):
+    plans.cut_only_where_it_is_narrow(monkeypatch)
     loss, params, late = LOSSES[name]
     plan = plan_of(TX, loss, params, X)
     assert [path for path, _ in plan.late] == late
