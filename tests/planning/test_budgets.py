@@ -61,7 +61,8 @@ SWEEPS = {
     "a stack": (stacked, STACK, shape(512, 256), 1),
     "a list": (listed, LIST, shape(512, 256), 1),
     "few rows": (stacked, STACK, shape(8, 256), 1),
-    "micro-batches of a stack": (stacked, STACK, shape(4096, 256), 8),
+    # On a GPU, narrower layers are faster to compute again than to keep, and have only one plan.
+    "micro-batches of a stack": (stacked, shape(12, 2048, 2048), shape(32_768, 2048), 8),
     "micro-batches of a list": (listed, LIST, shape(1024, 256), 8),
     "a stacked Llama": (*llama(True, 4, 1024), 1),
     "a Llama in a list": (*llama(False, 4, 1024), 1),

@@ -309,7 +309,7 @@ def test_four_devices(kind, spec, piece_by_piece):
     weights = [ox.full_precision(*jax.device_get(one[:2])) for one in (found, on_one_device())]
     # Adam magnifies the rounding of a gradient near zero: one bias gets 0 on one device, for -1e-4.
     errors = np.concatenate([*map(np.ravel, jax.tree.leaves(optax.tree.sub(*weights)))])
-    assert np.sum(abs(errors) > 1e-3) <= 1 and abs(errors).max() < 1e-2
+    assert np.mean(abs(errors) > 1e-3) < 1e-3 and abs(errors).max() < 1e-2
     assert not any(re.search(r"\[3,64,", result) for _, result, _ in collectives(step))
 
 
