@@ -37,10 +37,12 @@ test-slow:
 
 # The slow tests run the manual and the examples, which are written for the JAX of `make test`.
 SUBSET := --other-release -m ''
+OLDEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*(one.replace(">=", "==") for one in project["dependencies"]))
 
 test-oldest:
 	$(MAKE) test test-wheel VENV=.venv-oldest ARGS="$(SUBSET) $(ARGS)" \
-		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
+		PINS="$$($(PYTHON) -c '$(OLDEST)')"
 
 test-newest:
 	$(MAKE) test test-wheel VENV=.venv-newest ARGS="$(SUBSET) $(ARGS)" PINS=

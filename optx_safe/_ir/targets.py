@@ -64,7 +64,7 @@ _CPU = Target(
     8e9,
     launch=1e-6,
     link=5e9,
-    margin=1.15,
+    margin=1.15 if jax.__version_info__ >= (0, 10) else 1.25,
     reserve=0,
     fuses_freely=False,
     widens_products=True,
