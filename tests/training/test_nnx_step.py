@@ -37,7 +37,8 @@ def models(nnx):
 
     class Stack(nnx.Module):
         def __init__(self, rngs):
-            self.blocks = nnx.vmap(Block)(rngs.split(3))
+            keys = jax.random.split(rngs.dropout(), 3)
+            self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(keys)
 
         def __call__(self, x):
             run = nnx.remat(lambda x, block: block(x))
