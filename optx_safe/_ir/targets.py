@@ -22,6 +22,8 @@ class Target(NamedTuple):
     link: float  # Bytes to and from other devices.
     # XLA orders the operations of a task as it likes, and leaves gaps between buffers.
     margin: float = 1.1  # On what a task needs besides its results.
+    margin_in_half: float = 1  # A further one, if the task has products in half precision.
+    margin_without_cuts: float = 1  # And if it may start the backward work of all layers early.
     reserve: float = 0.005  # On all bytes that are held, for libraries and those gaps.
 
     has_ragged_products: bool = False  # Otherwise each group gets a masked copy of all rows.
@@ -65,6 +67,8 @@ _CPU = Target(
     launch=1e-6,
     link=5e9,
     margin=1.15 if jax.__version_info__ >= (0, 10) else 1.25,
+    margin_in_half=1 if jax.__version_info__ >= (0, 11) else 1.3,
+    margin_without_cuts=1.4,
     reserve=0,
     fuses_freely=False,
     widens_products=True,

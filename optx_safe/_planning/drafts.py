@@ -77,7 +77,7 @@ class Draft:
         if self.largest_task is None:
             return self.fewest_bytes
         held = self._held[self._kinds[self.largest_task]][0]
-        return held + (self.fewest_bytes - held) / target_of(self.largest_task.inputs).margin
+        return held + (self.fewest_bytes - held) / cost.margin_of(self.largest_task)
 
     @property
     def largest_task(self) -> Op | None:

@@ -8,6 +8,7 @@ from optx_safe._engine.decisions import Decisions
 from optx_safe._engine.gradient import Gradient
 from optx_safe._engine.lowering import Lowering
 from optx_safe._engine.schedule import Step
+from optx_safe._ir.targets import target_of
 from optx_safe._planning.drafts import Costed, Draft
 from optx_safe._planning.ladders import Rung, ladder
 from optx_safe._planning.starts import ORDINARY, Starts
@@ -50,12 +51,17 @@ class Planner:
             best = self._fastest_of([rungs[0].decisions], memory, best)
             best = self._fastest_of([rung.decisions for rung in reversed(fitting)], memory, best)
             if len(fitting) == len(rungs) and draft.schedule.has_one_backward_pass:
-                best = self._fastest_of([ORDINARY], memory, best)
+                best = self._fastest_of([ORDINARY], self._without_cuts(memory), best)
         # A start's floor may be too high, as where gradients are constants.
         return best or self._fastest_of([self.leanest.schedule.decisions], memory, None)
 
     def _draft(self, decisions: Decisions) -> Draft:
         return Draft(self.lowering.schedule(decisions), self.lowering.step.donated, self._arguments)
+
+    def _without_cuts(self, memory: float) -> float:
+        """What may be planned for one task that has the whole model."""
+        margin = target_of(self.lowering.gradient.program.inputs).margin_without_cuts
+        return self._arguments + (memory - self._arguments) / margin
 
     def _last_that_fits(self, rungs: Sequence[Rung], memory: float) -> int:
         """By bisection, which first looks where the sum of the moves' bytes says."""

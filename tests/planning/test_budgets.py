@@ -193,6 +193,29 @@ def gelu_blocks(params, x):
     return error(x)
 
 
+def normed_blocks(params, x):
+    for up, down in params:
+        x += jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
+    return error(x)
+
+
+def state_spaces(params, x):
+    def joined(early, late):
+        return early[0] * late[0], early[1] * late[0] + late[1]
+
+    for gate, w in params:
+        x += lax.associative_scan(joined, (jax.nn.sigmoid(x @ gate), x @ w), axis=1)[1]
+    return error(x)
+
+
+def linear_attention(params, x):
+    for own in params:
+        q, k, v = (jax.nn.elu(x @ w) + 1 for w in own)
+        x += jnp.einsum("btk,btkv->btv", q, jnp.cumsum(k[..., None] * v[..., None, :], 1))
+    return error(x)
+
+
+half = functools.partial(shape, dtype="bfloat16")
 SMALL = Config(8192, 256, 1024, 3, 4)
 FILLED = {
     "six blocks": (TX, gelu_blocks, [(shape(256, 1024), shape(1024, 256))] * 6, shape(1024, 256)),
@@ -204,6 +227,13 @@ FILLED = {
     ),
     "a stacked Llama": (TX, *llama(True, 4, 256, SMALL, dtype="float32")),
     "a Llama in bfloat16": (ox.mixed_precision(TX), *llama(False, 2, 256, SMALL)),
+    "blocks in bfloat16": (
+        ox.mixed_precision(TX),
+        normed_blocks,
+        [(half(64, 256), half(256, 64))] * 4,
+        half(16, 512, 64),
+    ),
+    "associative scans": (TX, state_spaces, [[shape(64, 64)] * 2] * 3, shape(8, 512, 64)),
 }
 
 
@@ -219,3 +249,11 @@ def test_the_compilers_temporaries_stay_within_a_budget(name, more):
         (params, jax.eval_shape(tx.init, params), batch),
     )
     assert compiled_peak(step, *arguments) <= step.plan(*arguments).peak_bytes <= memory
+
+
+def test_temporaries_stay_within_a_budget_that_would_just_hold_the_plan_without_cuts():
+    params, batch = [[shape(32, 32)] * 3] * 3, shape(4, 512, 32)
+    uncut = plan_of(TX, linear_attention, params, batch, max_norm=1.0, memory=1e12)
+    step = ox.train_step(TX, linear_attention, max_norm=1.0, memory=uncut.peak_bytes)
+    assert len(uncut.pieces) == 1
+    assert compiled_peak(step, params, jax.eval_shape(TX.init, params), batch) <= uncut.peak_bytes

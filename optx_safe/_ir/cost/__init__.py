@@ -9,7 +9,7 @@ timing    the seconds of each operation
 """
 
 from optx_safe._ir.cost.fusion import device_bytes, stored
-from optx_safe._ir.cost.memory import Moment, temporaries, timeline
+from optx_safe._ir.cost.memory import Moment, margin_of, temporaries, timeline
 from optx_safe._ir.cost.products import flops, flops_without_replays
 from optx_safe._ir.cost.timing import seconds_by_op, seconds_of, seconds_to_keep, seconds_to_stack
 
@@ -18,6 +18,7 @@ __all__ = [
     "device_bytes",
     "flops",
     "flops_without_replays",
+    "margin_of",
     "seconds_by_op",
     "seconds_of",
     "seconds_to_keep",

@@ -102,9 +102,8 @@ def _fused(program: Program) -> tuple[frozenset[Var], dict[Var, set[Var]]]:
         is_an_alias = _only_renames(op) and op.inputs[0] not in behind
         for var in op.outputs:
             readers = set(program.readers.get(var, ()))
-            is_fused = _fuses(op, target) and all(
-                _fuses_into(op, x, target, program) for x in readers
-            )
+            is_fused = _fuses(op, target) and not _ends_a_kernel(op, target)
+            is_fused = is_fused and all(_fuses_into(op, x, target, program) for x in readers)
             if is_fused and len(readers) > 1:
                 is_fused = _is_repeated(op, var, sources, program)
             if (is_fused or is_an_alias) and var not in found:
@@ -120,6 +119,13 @@ def _only_renames(op: Op) -> bool:
 
 def _fuses(op: Op, target: Target) -> bool:
     return rule_of(op).fuses or (target.fuses_freely and op.name == "concatenate")
+
+
+def _ends_a_kernel(op: Op, target: Target) -> bool:
+    """A CPU stores what it has spread out with zeros, as each level of an associative scan does."""
+    if target.fuses_freely or op.name != "pad":
+        return False
+    return any(between for _, _, between in op.params["padding_config"])
 
 
 def _fuses_into(maker: Op, reader: Op, target: Target, program: Program) -> bool:

@@ -8,7 +8,7 @@ from optx_safe._base.dtypes import is_half
 from optx_safe._ir.building import is_zeros
 from optx_safe._ir.cost.fusion import as_compiled, buffers_behind, device_bytes, stored, turns_of
 from optx_safe._ir.operands import transposes_its_left
-from optx_safe._ir.program import Op, Program, Var, last_uses, once_for_each_program
+from optx_safe._ir.program import Op, Program, Var, all_ops, last_uses, once_for_each_program
 from optx_safe._ir.rules import first_operand, rule_of
 from optx_safe._ir.targets import target_of, widens_to_slice
 
@@ -61,8 +61,18 @@ def temporaries(op: Op) -> int:
     peak = max(_peak(body, donated, in_place) for body in bodies)
     inside = max(peak - sum(map(_buffer_bytes, op.new_buffers)), 0)
     if op.task and not _has_tasks(op.bodies[0]):
-        return math.ceil(target_of(op.inputs).margin * inside)
+        return math.ceil(margin_of(op) * inside)
     return inside
+
+
+def margin_of(task: Op) -> float:
+    target = target_of(task.inputs)
+    return target.margin * (target.margin_in_half if _multiplies_half(task.bodies[0]) else 1)
+
+
+@once_for_each_program
+def _multiplies_half(program: Program) -> bool:
+    return any(rule_of(op).flops(op) and is_half(op.inputs[0].dtype) for op in all_ops(program))
 
 
 def _written_in_place(op: Op, body: Program) -> frozenset[Var]:
@@ -157,7 +167,12 @@ def _held_too_long(program: Program) -> int:
     if not target_of(program.inputs).runs_readers_late:
         return 0
     products = (op.outputs[0] for op in program.ops if rule_of(op).flops(op))
-    return max((_buffer_bytes(var) for var in products if var not in program.outputs), default=0)
+    return max((_as_multiplied(var) for var in products if var not in program.outputs), default=0)
+
+
+def _as_multiplied(var: Var) -> int:
+    is_widened = is_half(var.dtype) and target_of([var]).widens_products
+    return (2 if is_widened else 1) * _buffer_bytes(var)
 
 
 def _in_flight(op: Op) -> int:
@@ -168,7 +183,7 @@ def _in_flight(op: Op) -> int:
 def _in_a_second_layout(op: Op) -> int:
     """A product's left operand, or the largest array of a batched one. It may be made early."""
     if transposes_its_left(op):
-        return _buffer_bytes(op.inputs[0])
+        return _as_multiplied(op.inputs[0])
     is_batched = op.name == "dot_general" and any(op.params["dimension_numbers"][1])
     if not is_batched or not target_of(op.inputs).copies_layouts:
         return 0
