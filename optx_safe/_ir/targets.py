@@ -23,7 +23,7 @@ class Target(NamedTuple):
     # XLA orders the operations of a task as it likes, and leaves gaps between buffers.
     margin: float = 1.1  # On what a task needs besides its results.
     margin_in_half: float = 1  # A further one, if the task has products in half precision.
-    margin_without_cuts: float = 1  # And if it may start the backward work of all layers early.
+    margin_without_cuts: float = 1.15  # And if one task has the whole model.
     reserve: float = 0.005  # On all bytes that are held, for libraries and those gaps.
 
     has_ragged_products: bool = False  # Otherwise each group gets a masked copy of all rows.

@@ -18,7 +18,7 @@ _FOR_ANOTHER_ORDER, _MUCH_FASTER = 1.05, 0.75
 def chosen(planner: Planner, memory: Memory, platform: str, copies: int) -> Costed | None:
     """`None` if no plan fits. By default it leaves room for `copies`, which no plan counts."""
     if memory is not None and memory != "least":
-        return planner.fastest(memory)
+        return planner.fastest(memory) or _least_within(planner, memory)
     size = _size_of_a_device(platform) if memory is None else None
     least = _least(planner)
     free = 0 if size is None else size - least
@@ -33,6 +33,12 @@ def _least(planner: Planner) -> int:
         if draft.fewest_seconds <= _MUCH_FASTER * leanest.fewest_seconds
     ]
     return max(math.ceil(_FOR_TILES * leanest.fewest_bytes), min(sizes, default=0))
+
+
+def _least_within(planner: Planner, memory: int) -> Costed | None:
+    """A higher rung can be leaner than its start, and the peak of any plan is a fair budget."""
+    least = planner.fastest(_least(planner))
+    return least if least and least.peak <= memory else None
 
 
 def _size_of_a_device(platform: str) -> int | None:

@@ -173,6 +173,20 @@ def test_too_small_a_budget_is_refused_with_the_least_that_would_do():
     assert plan_of(TX, listed, LIST, shape(64, 256), memory=least).peak_bytes == least
 
 
+def test_the_peak_of_the_least_plan_is_accepted_as_a_budget():
+    """Here it is lower than that of any plan which keeps no residual."""
+
+    def gated(params, x):
+        for gate, up, down in params:
+            h = rms_norm(x)
+            x += (jax.nn.silu(h @ gate) * (h @ up)) @ down
+        return error(x)
+
+    problem = TX, gated, [(shape(64, 256), shape(64, 256), shape(256, 64))] * 4, shape(16, 512, 64)
+    peak = plan_of(*problem, max_norm=1.0, memory="least").peak_bytes
+    assert plan_of(*problem, max_norm=1.0, memory=peak).peak_bytes == peak
+
+
 def test_a_refusal_names_the_piece_at_fault_and_only_what_can_help():
     def loss(params, x):
         return error(jnp.fft.rfft(blocks(params["body"], x) @ params["head"]).real)
