@@ -53,7 +53,7 @@ test-wheel: $(VENV)/.has-test
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/wheel .
 	PYTHONPATH=$(VENV)/wheel $(BIN)/python -P tests/fresh_process.py
 
-# They need Python 3.12 or newer, and releases of JAX and Optax that differ.
+# They need releases of JAX and Optax that differ. Levanter installs only on Python 3.12.
 test-trainers: test-tunix test-levanter
 
 test-tunix test-levanter: test-%:
