@@ -201,15 +201,9 @@ def test_a_refusal_names_the_piece_at_fault_and_only_what_can_help():
     assert "8-bit" in text and "`count`" not in text
 
 
-def gelu_blocks(params, x):
+def gelu_blocks(params, x, norm=rms_norm):
     for up, down in params:
-        x += jax.nn.gelu(rms_norm(x) @ up) @ down
-    return error(x)
-
-
-def normed_blocks(params, x):
-    for up, down in params:
-        x += jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
+        x += jax.nn.gelu(norm(x) @ up) @ down
     return error(x)
 
 
@@ -243,7 +237,7 @@ FILLED = {
     "a Llama in bfloat16": (ox.mixed_precision(TX), *llama(False, 2, 256, SMALL)),
     "blocks in bfloat16": (
         ox.mixed_precision(TX),
-        normed_blocks,
+        functools.partial(gelu_blocks, norm=jax.nn.standardize),
         [(half(64, 256), half(256, 64))] * 4,
         half(16, 512, 64),
     ),

@@ -156,7 +156,7 @@ def _widened_copies(program: Program) -> Iterator[int]:
     ]
     last_use, copies = last_uses(uses), {}
     for position, own in enumerate(uses):
-        copies |= {var: 2 * _buffer_bytes(var) for var in own}
+        copies |= {var: _as_multiplied(var) for var in own}
         yield sum(copies.values())
         for var in {var for var in own if last_use[var] == position}:
             del copies[var]
